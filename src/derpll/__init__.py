@@ -1,0 +1,27 @@
+"""Teach an image classifier new classes over time while it stays robust to attack."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from derpll.errors import InputError, TrainingDiverged
+
+if TYPE_CHECKING:
+    from derpll.evaluation import Score, evaluate
+    from derpll.experiments import run
+    from derpll.storage import load
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Score", "TrainingDiverged", "evaluate", "load", "run"]
+
+# Imported on first use: torch takes seconds to load, and `derpll --help` does not need it.
+_HOMES = {"Score": "evaluation", "evaluate": "evaluation", "load": "storage", "run": "experiments"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'derpll' has no attribute {name!r}")
+    return getattr(import_module(f"derpll.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from derpll.cli import main
+
+main()

@@ -1,0 +1,15 @@
+"""Named starting points, as changes to the defaults. docs/method.md explains each value."""
+
+from typing import Any
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "quick": {},
+    "paper": {
+        "method": "derpll",
+        "backbone": "resnet18",
+        "attack_steps": 10,
+        "epochs": 30,
+        "lr": 0.1,
+    },
+    "demo": {"epochs": 40, "batch_size": 64, "replay_size": 16, "memory": 20, "lr": 0.1},
+}

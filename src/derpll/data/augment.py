@@ -1,0 +1,50 @@
+"""Augmentation of whole batches, on the device that holds them."""
+
+import torch
+from torch import Tensor
+
+AUGMENTATIONS = ("crop", "flip", "paste")
+
+_SHIFT = 1 / 16
+_PASTED_SHARE = 0.5
+_PATCH_SIDES = (0.3, 0.7)
+
+
+def crop(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Shift each image by up to a sixteenth of its size, and fill the gap by reflection."""
+    count, _, height, width = images.shape
+    down, across = (round(side * _SHIFT) for side in (height, width))
+    padded = torch.nn.functional.pad(images, (across, across, down, down), mode="reflect")
+    top, left = (
+        torch.randint(2 * reach + 1, (count,), generator=generator, device=images.device)
+        for reach in (down, across)
+    )
+    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+    return windows[torch.arange(count, device=images.device), :, top, left]
+
+
+def flip(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Mirror half of the images."""
+    mirrored = _uniform(images, generator) < 0.5
+    return torch.where(mirrored, images.flip(3), images)
+
+
+def paste(images: Tensor, donors: Tensor, generator: torch.Generator) -> Tensor:
+    """Cover a random patch of half of the images with the same patch of a donor."""
+    smallest, largest = _PATCH_SIDES
+    side = smallest + (largest - smallest) * _uniform(images, generator)
+
+    def span(length: int) -> Tensor:
+        start = (1 - side) * _uniform(images, generator)
+        centres = (torch.arange(length, device=images.device) + 0.5) / length
+        return (start <= centres) & (centres < start + side)
+
+    count, _, height, width = images.shape
+    covered = span(height).mT & span(width) & (_uniform(images, generator) < _PASTED_SHARE)
+    return torch.where(
+        covered, donors[torch.arange(count, device=images.device) % len(donors)], images
+    )
+
+
+def _uniform(images: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.rand(len(images), 1, 1, 1, generator=generator, device=images.device)

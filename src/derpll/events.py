@@ -1,0 +1,55 @@
+"""What long work tells its listeners. Progress bars, logs and checkpoints are all listeners."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+@dataclass(frozen=True)
+class TaskBegan:
+    index: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Progressed:
+    activity: Literal["downloading", "training", "selecting", "evaluating"]
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All that training needs to go on after `epochs_done` epochs of a task.
+
+    The tensors are the live ones: a listener that keeps them must copy them.
+    """
+
+    epochs_done: int
+    weights: dict[str, Tensor]
+    momenta: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class EpochEnded:
+    checkpoint: Checkpoint
+    epochs: int
+    losses: dict[str, float]
+
+
+Event = Notice | TaskBegan | Progressed | EpochEnded
+Listener = Callable[[Event], None]
+
+
+def ignore(event: Event) -> None:
+    """The listener for callers who want no events."""

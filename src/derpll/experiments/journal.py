@@ -1,0 +1,105 @@
+"""run.json: what a run is, and all that it has measured so far."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from derpll.config import Settings
+from derpll.errors import InputError
+from derpll.evaluation import Verdicts
+from derpll.storage import Record
+
+Stage = dict[str, list[Verdicts]]
+"""For each protocol, the verdicts on each task seen so far."""
+
+# These say where things are, or are shorthand for other settings. The data has a fingerprint.
+_INCIDENTAL = ("dataset", "data_dir", "out", "preset")
+_OUTPUTS = ("results.json", "results.csv", "model.json", "checkpoint.json")
+
+
+def identity(settings: Settings, fingerprint: str) -> dict[str, Any]:
+    """All that decides a run's result, as JSON holds it."""
+    decisive = {name: value for name, value in asdict(settings).items() if name not in _INCIDENTAL}
+    return json.loads(json.dumps(decisive | {"data": fingerprint}))
+
+
+@dataclass
+class Journal:
+    record: Record
+    identity: dict[str, Any]
+    stages: list[Stage] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+    _clock: tuple[str, float] | None = None
+
+    @classmethod
+    def open(cls, directory: Path) -> Self:
+        """The journal in `directory`, or a blank one if a new run would overwrite nothing there."""
+        record = Record(directory / "run.json")
+        if not record.exists():
+            if taken := [name for name in _OUTPUTS if (directory / name).exists()]:
+                raise InputError(
+                    f"{directory} has a {taken[0]} but no run.json, so it is not a run to "
+                    "continue. Use another --out."
+                )
+            return cls(record, {})
+        fields, (tensors,) = record.read("verdicts")
+        stages = [
+            {
+                protocol: [
+                    Verdicts(*rows) for rows in tensors[f"{index}.{protocol}"].split(sizes, dim=1)
+                ]
+                for protocol, sizes in stage.items()
+            }
+            for index, stage in enumerate(fields["stages"])
+        ]
+        return cls(record, fields["identity"], stages, fields["seconds"])
+
+    def write(self) -> None:
+        self._lap()
+        sizes = [
+            {protocol: [len(task.clean) for task in tasks] for protocol, tasks in stage.items()}
+            for stage in self.stages
+        ]
+        verdicts = {
+            f"{index}.{protocol}": torch.cat([torch.stack(task) for task in tasks], dim=1)
+            for index, stage in enumerate(self.stages)
+            for protocol, tasks in stage.items()
+        }
+        fields = {"identity": self.identity, "seconds": self.seconds, "stages": sizes}
+        self.record.write(fields, verdicts=verdicts)
+
+    def claim(self, wanted: dict[str, Any]) -> None:
+        """Make a blank journal that of the run `wanted`, and refuse one of any other run."""
+        self.identity = self.identity or wanted
+        differences = [
+            "the data: other images or labels"
+            if name == "data"
+            else f"{name}: {json.dumps(self.identity.get(name))} there, {json.dumps(value)} now"
+            for name, value in wanted.items()
+            if self.identity.get(name) != value
+        ]
+        if differences:
+            listed = "".join(f"\n  {difference}" for difference in differences)
+            raise InputError(
+                f"{self.record.path.parent} holds a run with other settings:{listed}\n"
+                "Give the same settings to continue it, or another --out to start a new run."
+            )
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        self._clock = (activity, time.perf_counter())
+        yield
+        self._lap()
+        self._clock = None
+
+    def _lap(self) -> None:
+        if self._clock:
+            (activity, since), now = self._clock, time.perf_counter()
+            self.seconds[activity] = self.seconds.get(activity, 0.0) + now - since
+            self._clock = (activity, now)

@@ -1,0 +1,118 @@
+"""Cut a data set into tasks, and settle the settings that depend on the data."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from derpll.config import Settings
+from derpll.data import ClassName, Dataset, ImageSet
+from derpll.data.augment import AUGMENTATIONS
+from derpll.errors import InputError, unknown
+from derpll.objectives import METHODS
+from derpll.runtime import derive_generator
+
+_USUAL_TASK_COUNT = 5
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The classes of each task, the images to learn them from, and the images to score."""
+
+    tasks: list[list[ClassName]]
+    train: ImageSet
+    scored: ImageSet
+
+
+def plan(settings: Settings, dataset: Dataset) -> tuple[Settings, Stream]:
+    """`settings` with nothing left open, and the stream that they describe."""
+    order = _class_order(settings, dataset)
+    tasks = _split(order, settings.num_tasks)
+    train, scored = dataset.train, dataset.test
+    if settings.validation:
+        train, scored = _hold_out(train, settings.validation)
+    _require_images(settings, train, [[name] for name in order], "training")
+    _require_images(settings, scored, tasks, "validation" if settings.validation else "test")
+    settled = replace(
+        settings,
+        class_order=tuple(order),
+        num_tasks=len(tasks),
+        augment=_augmentations(settings, dataset),
+        gamma=METHODS[settings.method].gamma if settings.gamma is None else settings.gamma,
+    )
+    return settled, Stream(tasks, train, scored)
+
+
+def _class_order(settings: Settings, dataset: Dataset) -> list[ClassName]:
+    classes = dataset.train.classes
+    if settings.class_order is None:
+        return [classes[index] for index in dataset.usual_order or range(len(classes))]
+    if settings.class_order == ("random",):
+        generator = derive_generator(settings.seed, "class order")
+        return [classes[index] for index in torch.randperm(len(classes), generator=generator)]
+    known = {str(name): name for name in classes}
+    # Where names are numbers themselves, an index could be mistaken for one.
+    by_index = {} if any(name.isdecimal() for name in known) else dict(enumerate(classes))
+    lookup = known | {str(index): name for index, name in by_index.items()}
+    if strangers := [str(item) for item in settings.class_order if str(item) not in lookup]:
+        raise unknown("class in class_order", strangers[0], known)
+    order = [lookup[str(item)] for item in settings.class_order]
+    if repeated := [name for name, count in Counter(order).items() if count > 1]:
+        raise InputError(f"class_order lists {repeated[0]!r} twice. List every class once.")
+    if left_out := [repr(name) for name in classes if name not in order]:
+        raise InputError(f"class_order leaves out {', '.join(left_out)}. List every class once.")
+    return order
+
+
+def _split(order: Sequence[ClassName], count: int | None) -> list[list[ClassName]]:
+    """Tasks as equal as can be, the larger ones first."""
+    if len(order) < 2:
+        raise InputError("The data set has a single class. A classifier needs at least two.")
+    count = count or min(_USUAL_TASK_COUNT, len(order) // 2)
+    if count >= len(order):
+        raise InputError(
+            f"num_tasks = {count} is too many for {len(order)} classes. The first task needs two, "
+            f"since one class alone teaches nothing: use at most {len(order) - 1}."
+        )
+    parts = torch.arange(len(order)).tensor_split(count)
+    return [[order[position] for position in part] for part in parts]
+
+
+def _hold_out(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:
+    """The same images of each class under every seed, so that runs can be compared."""
+    order = torch.randperm(len(images), generator=derive_generator("validation"))
+    held = torch.zeros(len(images), dtype=torch.bool)
+    for label in range(len(images.classes)):
+        members = order[images.labels[order] == label]
+        held[members[: round(share * len(members))]] = True
+    return images.take(~held), images.take(held)
+
+
+def _require_images(
+    settings: Settings, images: ImageSet, groups: Sequence[Sequence[ClassName]], split: str
+) -> None:
+    sizes = dict(zip(images.classes, images.class_sizes().tolist(), strict=True))
+    for group in groups:
+        if not any(sizes[name] for name in group):
+            remedy = (
+                f"Change validation = {settings.validation}" if settings.validation else "Add some"
+            )
+            names = ", ".join(map(repr, group))
+            raise InputError(f"{settings.dataset} has no {split} images of {names}. {remedy}.")
+
+
+def _augmentations(settings: Settings, dataset: Dataset) -> tuple[str, ...]:
+    if settings.augment is None:
+        return tuple(name for name in AUGMENTATIONS if name != "flip" or dataset.mirrorable)
+    if settings.augment == ("none",):
+        return ()
+    if "none" in settings.augment:
+        raise InputError("augment lists none beside other names. Give one or the other.")
+    if strangers := [name for name in settings.augment if name not in AUGMENTATIONS]:
+        raise unknown("augmentation", strangers[0], [*AUGMENTATIONS, "none"])
+    if "flip" in settings.augment and dataset.mirrorable is False:
+        raise InputError(
+            f"Mirroring changes what {settings.dataset} shows. Take flip out of augment."
+        )
+    return tuple(name for name in AUGMENTATIONS if name in settings.augment)

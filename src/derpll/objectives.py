@@ -1,0 +1,133 @@
+"""What each method minimises: from a batch, the student and the teacher to named loss terms.
+
+f is the student; g is the teacher, which is the model from before the task; f_old is f over the
+classes that g knows; M is the memory. Every max is over the threat's ball.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from derpll.attacks import PGD
+
+Network = Callable[[Tensor], Tensor]
+Losses = dict[str, Tensor]
+
+_TEMPERATURE = 2.0
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Images of the task, a draw from the memory, and the log of each class's share of both."""
+
+    images: Tensor
+    labels: Tensor
+    memory_images: Tensor
+    memory_labels: Tensor
+    log_shares: Tensor
+
+    def joined(self) -> tuple[Tensor, Tensor]:
+        images = torch.cat([self.images, self.memory_images])
+        return images, torch.cat([self.labels, self.memory_labels])
+
+
+@dataclass(frozen=True)
+class Student:
+    """The model in training. `frozen` is the same model as it would be deployed, for attacks."""
+
+    training: Network
+    frozen: Network
+    pgd: PGD
+    generator: torch.Generator
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return self.training(images)
+
+    def attack(self, images: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
+        """The perturbed images that maximise `loss`, which gives a value for each image."""
+        return self.pgd(lambda points, _: loss(points), images, self.generator)
+
+    def attack_labels(self, images: Tensor, labels: Tensor, shift: Tensor | float = 0.0) -> Tensor:
+        """The perturbed images that maximise the cross-entropy of the logits plus `shift`."""
+        return self.attack(
+            images, lambda x: F.cross_entropy(self.frozen(x) + shift, labels, reduction="none")
+        )
+
+
+Objective = Callable[[Batch, Student, Network | None], Losses]
+"""The loop minimises the sum of the terms, with the one named "distillation" weighted by γ."""
+
+
+def adversarial(batch: Batch, student: Student, teacher: Network | None) -> Losses:
+    """E max CE(f(x + δ), y), over new and remembered images."""
+    images, labels = batch.joined()
+    return {"label": F.cross_entropy(student(student.attack_labels(images, labels)), labels)}
+
+
+def calibrated(batch: Batch, student: Student, teacher: Network | None) -> Losses:
+    """E [CE(f(x') + log π, y) + γ T² KL(g(x')/T ‖ f_old(x')/T)], over new and remembered images.
+
+    x' maximises the cross-entropy, π is each class's share of the batches, and T = 2.
+    """
+    images, labels = batch.joined()
+    perturbed = student.attack_labels(images, labels, shift=batch.log_shares)
+    logits = student(perturbed)
+    losses = {"label": F.cross_entropy(logits + batch.log_shares, labels)}
+    if teacher is not None:
+        drift = divergence(teacher(perturbed) / _TEMPERATURE, logits / _TEMPERATURE)
+        losses["distillation"] = _TEMPERATURE**2 * drift.mean()
+    return losses
+
+
+def derpll(batch: Batch, student: Student, teacher: Network | None) -> Losses:
+    """E max CE(f(x + δ), y) + γ E_M [d(x) + max d(x + δ)], with d(x) = KL(g(x) ‖ f_old(x)).
+
+    This is the paper's Eq. 3.
+    """
+    if teacher is None:
+        return adversarial(batch, student, teacher)
+    perturbed = student.attack_labels(batch.images, batch.labels)
+    worst = student.attack(batch.memory_images, lambda x: divergence(teacher(x), student.frozen(x)))
+    remembered = torch.cat([batch.memory_images, worst])
+    # One pass, so that batch norm sees old and new images together, as it will when deployed.
+    logits = student(torch.cat([perturbed, remembered]))
+    drift = divergence(teacher(remembered), logits[len(perturbed) :])
+    return {
+        "label": F.cross_entropy(logits[: len(perturbed)], batch.labels),
+        "distillation": drift.sum() / len(worst),
+    }
+
+
+def divergence(teacher_logits: Tensor, student_logits: Tensor) -> Tensor:
+    """KL(teacher ‖ student) for each image, over the teacher's classes."""
+    target = teacher_logits.log_softmax(1)
+    actual = student_logits[:, : target.shape[1]].log_softmax(1)
+    return (target.exp() * (target - actual)).sum(1)
+
+
+@dataclass(frozen=True)
+class Method:
+    """An objective, its default γ, and how it is fed.
+
+    A `drawn` memory gives each batch its `memory_images`. A `pooled` one does too, and is also
+    shuffled in among the task's images.
+    """
+
+    objective: Objective
+    memory: Literal["none", "drawn", "pooled"]
+    gamma: float = 0.0
+    all_at_once: bool = False
+
+
+METHODS = {
+    "calibrated": Method(calibrated, "drawn", gamma=1.0),
+    "derpll": Method(derpll, "pooled", gamma=0.1),
+    "derpll-literal": Method(derpll, "drawn", gamma=0.1),
+    "finetune": Method(adversarial, "none"),
+    "replay": Method(adversarial, "drawn"),
+    "joint": Method(adversarial, "none", all_at_once=True),
+}

@@ -1,0 +1,113 @@
+"""A learner on disk: its state after the last whole task, and a checkpoint within the next."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from derpll import __version__
+from derpll.config import Recipe
+from derpll.errors import InputError
+from derpll.events import Checkpoint
+from derpll.learner import Learner
+from derpll.memory import Memory
+from derpll.models import BACKBONES, Classifier
+from derpll.runtime import Runtime, seeded
+from derpll.storage.records import Record, Tensors, damaged
+
+
+class ModelDirectory:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.model = Record(self.path / "model.json")
+        self.checkpoint = Record(self.path / "checkpoint.json")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Create the directory if need be, and keep other writers out of it."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Give a directory as --out.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise InputError(
+                f"Another derpll is writing to {self.path}. Wait for it, or use another --out."
+            ) from None
+        with lock:
+            yield
+
+    def save(self, learner: Learner) -> None:
+        model, memory = learner.model, learner.memory
+        description = {
+            "derpll": __version__,
+            "image_shape": model.image_shape,
+            "tasks": [[model.classes[position] for position in task] for task in model.tasks],
+            "recipe": {field.name: getattr(learner.recipe, field.name) for field in fields(Recipe)},
+        }
+        self.model.write(description, weights=model.state_dict(), memory=asdict(memory))
+        self.checkpoint.remove()
+
+    def open_model(self) -> Classifier:
+        description, (weights,) = self.model.read("weights")
+        return self._build(description, weights)
+
+    def open_learner(self, recipe: Recipe, runtime: Runtime) -> Learner:
+        description, (weights, memory) = self.model.read("weights", "memory")
+        return Learner(self._build(description, weights), Memory(**memory), recipe, runtime)
+
+    def save_checkpoint(self, task_index: int, checkpoint: Checkpoint) -> None:
+        position = {"task_index": task_index, "epochs_done": checkpoint.epochs_done}
+        self.checkpoint.write(position, weights=checkpoint.weights, momenta=checkpoint.momenta)
+
+    def open_checkpoint(self, task_index: int) -> Checkpoint | None:
+        if not self.checkpoint.exists() or self.checkpoint.read()[0]["task_index"] != task_index:
+            return None
+        position, (weights, momenta) = self.checkpoint.read("weights", "momenta")
+        return Checkpoint(position["epochs_done"], weights, momenta)
+
+    def _build(self, description: dict[str, Any], weights: Tensors) -> Classifier:
+        try:
+            shape, backbone = description["image_shape"], description["recipe"]["backbone"]
+            with seeded("replaced by the stored weights"):
+                model = Classifier(BACKBONES[backbone](shape[0]), shape)
+            for classes in description["tasks"]:
+                model.add_task(classes)
+        except (KeyError, TypeError, IndexError, RuntimeError) as error:
+            raise damaged(
+                self.model.path, f"describes no model that derpll knows ({error})"
+            ) from error
+        try:
+            model.load_state_dict(weights)
+        except RuntimeError as error:
+            cause = (
+                f"describes the backbone {backbone!r} with {len(model.classes)} classes, "
+                "but its weights are from another network"
+            )
+            raise damaged(self.model.path, cause) from error
+        return model
+
+
+def load(directory: str | os.PathLike[str]) -> Classifier:
+    """The model in `directory`, as of its last whole task: fp32, on the CPU, in eval mode.
+
+    It takes N x C x H x W images in [0, 1]. `model.classes` names its logits, in the order learned.
+    """
+    stored = ModelDirectory(directory)
+    if not stored.model.exists():
+        if stored.checkpoint.exists():
+            raise InputError(
+                f"{stored.path} has not finished its first task. Give the same `derpll run` "
+                "command again to continue."
+            )
+        raise InputError(
+            f"There is no {stored.model.path}. Give the directory that `derpll run` wrote to."
+        )
+    # Weights made in inference mode could never be attacked or trained.
+    with torch.inference_mode(False):
+        return stored.open_model()

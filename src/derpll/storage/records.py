@@ -1,0 +1,110 @@
+"""A JSON file and its tensors, replaced together or not at all."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from derpll.errors import InputError
+
+FORMAT_VERSION = 1
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Record:
+    """NAME.json lists its parts, each a file NAME.PART.HASH.safetensors.
+
+    A part's file is named by its content, so writing it disturbs nothing. Renaming the JSON file
+    into place is the one moment at which the record changes.
+    """
+
+    path: Path
+
+    def exists(self) -> bool:
+        return self.path.exists()
+
+    def write(self, fields: Mapping[str, Any], **parts: Tensors) -> None:
+        listing = {}
+        for part, tensors in parts.items():
+            plain = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+            content = safetensors.torch.save(plain)
+            listing[part] = {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+            replace_file(self._part_path(part, listing[part]), content)
+        manifest = {"format_version": FORMAT_VERSION, **fields, "parts": listing}
+        replace_file(self.path, json.dumps(manifest, indent=2).encode() + b"\n")
+        self._sweep(keep={self._part_path(part, entry) for part, entry in listing.items()})
+
+    def read(self, *parts: str) -> tuple[dict[str, Any], list[Tensors]]:
+        """The fields, and the tensors of `parts`."""
+        try:
+            fields = json.loads(self.path.read_bytes())
+            if (version := fields["format_version"]) > FORMAT_VERSION:
+                raise InputError(
+                    f"{self.path} has format version {version}, and this derpll reads up to "
+                    f"{FORMAT_VERSION}. Upgrade derpll."
+                )
+            return fields, [self._read_part(part, fields["parts"][part]) for part in parts]
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+            raise damaged(
+                self.path, f"is cut short or was not written by derpll ({error})"
+            ) from error
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
+        self._sweep(keep=())
+
+    def _part_path(self, part: str, entry: Mapping[str, Any]) -> Path:
+        return self.path.parent / f"{self.path.stem}.{part}.{entry['sha256'][:12]}.safetensors"
+
+    def _read_part(self, part: str, entry: Mapping[str, Any]) -> Tensors:
+        path = self._part_path(part, entry)
+        if not path.is_file():
+            raise damaged(path, "is missing")
+        content = path.read_bytes()
+        if hashlib.sha256(content).hexdigest() != entry["sha256"]:
+            raise damaged(
+                path,
+                f"is cut short, damaged or from another model: its {len(content):,} bytes do not "
+                f"match the checksum in {self.path.name}, which is for {entry['bytes']:,} bytes",
+            )
+        return safetensors.torch.load(content)
+
+    def _sweep(self, keep: Collection[Path]) -> None:
+        ours = re.compile(rf"{self.path.stem}\.\w+\.[0-9a-f]{{12}}\.safetensors(\.partial)?")
+        for path in self.path.parent.iterdir():
+            if ours.fullmatch(path.name) and path not in keep:
+                path.unlink()
+
+
+def damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} {cause}. Restore it from a copy, or start again in a new directory.")
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Leave at `path` its old content or the new, even if the power or the disk gives out."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    if os.name == "posix":
+        # The rename lives in the folder, and must be on disk before an old file is deleted.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,105 @@
+"""Adversarial training of one task, whatever the method."""
+
+import math
+from collections import defaultdict
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from derpll.attacks import PGD, Threat
+from derpll.config import Recipe
+from derpll.errors import TrainingDiverged
+from derpll.events import Checkpoint, EpochEnded, Listener, Progressed
+from derpll.objectives import Method, Network, Student
+from derpll.runtime import Runtime, derive_generator
+from derpll.training.batches import Batches
+
+_MOMENTUM = 0.9
+_WARM_UP = 0.25
+
+
+def train(
+    model: nn.Module,
+    teacher: Network | None,
+    batches: Batches,
+    method: Method,
+    *,
+    task_index: int,
+    recipe: Recipe,
+    runtime: Runtime,
+    listen: Listener,
+    checkpoint: Checkpoint | None = None,
+) -> None:
+    """Train `model` in place, from the start or from `checkpoint`, and leave it in eval mode."""
+    optimizer = torch.optim.SGD(
+        model.parameters(),
+        recipe.lr,
+        _MOMENTUM,
+        weight_decay=recipe.weight_decay,
+        nesterov=True,
+        foreach=True,
+    )
+    if checkpoint:
+        _restore(model, optimizer, checkpoint)
+    frozen = runtime.freeze(model)
+    pgd = PGD.with_steps(Threat(recipe.eps), recipe.attack_steps)
+    weights = {"distillation": method.gamma if recipe.gamma is None else recipe.gamma}
+    steps = recipe.epochs * len(batches)
+
+    model.train()
+    for epoch in range(checkpoint.epochs_done if checkpoint else 0, recipe.epochs):
+        key = (recipe.seed, task_index, epoch)
+        noise = derive_generator(*key, "attack", device=runtime.device)
+        student = Student(partial(runtime.forward, model), frozen, pgd, noise)
+        totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=runtime.device))
+        for step, batch in enumerate(batches.epoch(*key), start=epoch * len(batches)):
+            optimizer.param_groups[0]["lr"] = recipe.lr * one_cycle((step + 0.5) / steps)
+            frozen.refresh()
+            losses = method.objective(batch, student, teacher)
+            torch.autograd.backward(
+                torch.stack([weights.get(name, 1.0) * loss for name, loss in losses.items()]).sum()
+            )
+            optimizer.step()
+            optimizer.zero_grad()
+            for name, loss in losses.items():
+                totals[name] += loss.detach()
+            listen(Progressed("training", step + 1, steps))
+        # Read once an epoch: on a GPU, each read waits for the device.
+        means = {name: total.item() / len(batches) for name, total in totals.items()}
+        _require_finite(model, means, f"epoch {epoch + 1} of task {task_index + 1}", recipe)
+        listen(EpochEnded(_snapshot(model, optimizer, epoch + 1), recipe.epochs, means))
+    model.eval()
+
+
+def one_cycle(progress: float) -> float:
+    """The share of the peak learning rate: straight up from 0, then straight down to 0."""
+    return min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
+
+
+def _snapshot(model: nn.Module, optimizer: torch.optim.SGD, epochs_done: int) -> Checkpoint:
+    momenta = {
+        name: optimizer.state[parameter]["momentum_buffer"]
+        for name, parameter in model.named_parameters()
+    }
+    return Checkpoint(epochs_done, model.state_dict(), momenta)
+
+
+def _restore(model: nn.Module, optimizer: torch.optim.SGD, checkpoint: Checkpoint) -> None:
+    model.load_state_dict(checkpoint.weights)
+    for name, parameter in model.named_parameters():
+        momentum = torch.empty_like(parameter).copy_(checkpoint.momenta[name])
+        optimizer.state[parameter]["momentum_buffer"] = momentum
+
+
+def _require_finite(model: nn.Module, losses: dict[str, float], when: str, recipe: Recipe) -> None:
+    causes = [
+        f"the {name} loss is {loss}" for name, loss in losses.items() if not math.isfinite(loss)
+    ]
+    if not causes and not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
+        causes = ["the weights overflowed"]
+    if causes:
+        raise TrainingDiverged(
+            f"Training diverged in {when}: {' and '.join(causes)}. The last good state is kept. "
+            f"Start a new run with lr below {recipe.lr:g}, or with a lower gamma."
+        )
