@@ -46,12 +46,16 @@ def validate(name: str, value: Any) -> Any:
 
 
 def _validated(values: Mapping[str, Any]) -> dict[str, Any]:
-    named = {name.replace("-", "_"): value for name, value in values.items()}
-    return {
-        name: validate(name, value)
-        for name, value in named.items()
-        if value is not None or name not in _TYPES
-    }
+    valid = {}
+    for key, value in values.items():
+        name = key.replace("-", "_")
+        if isinstance(value, dict):
+            raise InputError(f"Settings take no sections: remove the line [{key}].")
+        if name in valid:
+            raise InputError(f"{name} is given twice. Remove one.")
+        if value is not None or name not in _TYPES:
+            valid[name] = validate(name, value)
+    return valid
 
 
 def _plain(name: str, value: Any) -> Any:

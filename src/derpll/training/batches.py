@@ -32,7 +32,7 @@ class Batches:
         )
         # Batch norm needs two images.
         self._size = max(2, min(recipe.batch_size, len(labels)))
-        self._replay_size = recipe.replay_size if len(memory) else 0
+        self._replay_size = recipe.replay_size if len(memory) and method.memory != "none" else 0
         counts = _expected_counts(labels, self._size, len(task.classes))
         counts += _expected_counts(memory.labels, self._replay_size, len(task.classes))
         self._log_shares = (counts / counts.sum()).log().to(runtime.device)

@@ -1,0 +1,91 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from conftest import PLAIN, RECIPE
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from derpll.data import ImageSet
+from derpll.data.augment import crop, flip, paste
+from derpll.memory import Memory
+from derpll.objectives import METHODS
+from derpll.runtime import derive_generator
+from derpll.training import Batches
+
+
+def numbered(start, stop):
+    return torch.arange(start, stop).byte().view(-1, 1, 1, 1).expand(-1, 1, 8, 8)
+
+
+def numbers(images):
+    return (images[:, 0, 0, 0] * 255).round().long()
+
+
+def batches(method="calibrated", new=70, old=12, **changes):
+    task = ImageSet(numbered(0, new), 2 + torch.arange(new) % 2, tuple("abcd"))
+    memory = Memory(numbered(200, 200 + old), torch.arange(old) % 2)
+    return Batches(task, memory, METHODS[method], replace(RECIPE, **changes), PLAIN)
+
+
+@given(new=st.integers(1, 130), old=st.integers(1, 40))
+def test_an_epoch_shows_every_image_in_batches_of_one_size(new, old):
+    epoch = list(batches(new=new, old=old).epoch(0, 1, 0))
+    assert {len(batch.images) for batch in epoch} == {max(2, min(new, 32))}
+    assert set(torch.cat([numbers(batch.images) for batch in epoch]).tolist()) == set(range(new))
+    recalled = torch.cat([numbers(batch.memory_images) for batch in epoch]) - 200
+    uses = recalled.bincount(minlength=old)
+    assert uses.max() - uses.min() <= 1
+    assert all(torch.equal(batch.labels, 2 + numbers(batch.images) % 2) for batch in epoch)
+    assert torch.equal(torch.cat([batch.memory_labels for batch in epoch]), recalled % 2)
+
+
+@pytest.mark.parametrize(("method", "labelled"), [("derpll", 12), ("derpll-literal", 0)])
+def test_only_the_first_reading_of_the_paper_labels_the_memory(method, labelled):
+    seen = torch.cat([numbers(batch.images) for batch in batches(method).epoch(0, 1, 0)])
+    assert len(seen[seen >= 200].unique()) == labelled
+
+
+def test_the_shares_are_those_of_a_batch():
+    batch = next(batches(batch_size=32, replay_size=8).epoch(0, 1, 0))
+    torch.testing.assert_close(batch.log_shares.exp(), torch.tensor([4, 4, 16, 16]) / 40)
+
+
+def test_the_new_images_depend_on_the_key_and_not_on_the_memory():
+    def order(key, **changes):
+        return [numbers(batch.images).tolist() for batch in batches(**changes).epoch(*key)]
+
+    assert order((0, 1, 0)) == order((0, 1, 0), old=30, method="replay")
+    assert all(order((0, 1, 0)) != order(key) for key in [(1, 1, 0), (0, 2, 0), (0, 1, 1)])
+
+
+@pytest.fixture
+def images():
+    return torch.randint(256, (300, 2, 16, 32), generator=derive_generator(0)).byte()
+
+
+def test_a_crop_is_one_of_the_shifts_within_a_sixteenth_and_all_of_them_occur(images):
+    cropped = crop(images, derive_generator(1))
+    padded = F.pad(images, (2, 2, 1, 1), mode="reflect")
+    shifts = [padded[..., y : y + 16, x : x + 32] for y in range(3) for x in range(5)]
+    matches = torch.stack([(cropped == shifted).flatten(1).all(1) for shifted in shifts])
+    assert matches.any(0).all()
+    assert matches.any(1).all()
+
+
+def test_about_half_of_the_images_are_mirrored(images):
+    flipped = flip(images, derive_generator(1))
+    same, mirrored = ((flipped == form).flatten(1).all(1) for form in (images, images.flip(3)))
+    assert (same ^ mirrored).all()
+    assert 120 < mirrored.sum() < 180
+
+
+def test_a_pasted_patch_is_a_rectangle_that_leaves_most_of_the_image(images):
+    covered = paste(
+        torch.zeros_like(images), torch.ones_like(images[:7]), derive_generator(1)
+    ).bool()
+    assert torch.equal(covered, covered.any(2, keepdim=True) & covered.any(3, keepdim=True))
+    areas = covered.float().mean((1, 2, 3))
+    assert areas.max() < 0.55
+    assert 120 < areas.count_nonzero() < 180

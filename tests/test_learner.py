@@ -1,0 +1,131 @@
+import gc
+import weakref
+from copy import deepcopy
+from dataclasses import replace
+
+import pytest
+import torch
+from conftest import PLAIN, RECIPE, TUNED, same_tensors
+
+import derpll
+from derpll.events import EpochEnded
+from derpll.learner import Learner
+from derpll.objectives import METHODS, calibrated
+
+FIRST, SECOND = ["Trouser", "Sneaker"], ["Pullover", "Bag"]
+
+
+@pytest.fixture(scope="module")
+def after_first(sample):
+    learner = Learner.create((1, 28, 28), RECIPE, PLAIN)
+    learner.learn(sample.train.only(FIRST))
+    return learner
+
+
+@pytest.fixture
+def go_on(sample, after_first):
+    def go_on(task=None, listen=lambda event: None, runtime=PLAIN, **changes):
+        learner = replace(after_first, recipe=replace(RECIPE, **changes), runtime=runtime)
+        learner.learn(task or sample.train.only(SECOND), listen)
+        return learner
+
+    return go_on
+
+
+@pytest.mark.parametrize(
+    ("method", "keeps"),
+    [
+        ("calibrated", True),
+        ("replay", True),
+        ("derpll", True),
+        ("finetune", False),
+        ("derpll-literal", False),
+    ],
+)
+def test_old_classes_survive_exactly_when_the_memory_is_labelled(method, keeps, sample, go_on):
+    learner = go_on(method=method, epochs=4)
+    test = sample.test.only(FIRST + SECOND)
+    right = (learner.model(test.images / 255).argmax(1) == test.labels).float()
+    assert right[test.labels >= 2].mean() > 0.8
+    assert right[test.labels < 2].mean() > 0.7 if keeps else right[test.labels < 2].mean() < 0.3
+
+
+@pytest.mark.parametrize("attack_steps", [1, 3])
+def test_adversarial_training_is_what_makes_the_model_robust(attack_steps, sample):
+    test, scores = sample.test.only(["T-shirt/top", "Coat"]), {}
+    for eps in (0, 0.1):
+        recipe = replace(RECIPE, eps=eps, epochs=5, attack_steps=attack_steps)
+        learner = Learner.create((1, 28, 28), recipe, PLAIN)
+        learner.learn(sample.train.only(test.classes))
+        scores[eps] = derpll.evaluate(learner.model, test.images, test.labels, eps=0.1).robust
+    assert scores[0.1] > scores[0] + 0.1
+
+
+@pytest.mark.parametrize("method", ["calibrated", "derpll", "derpll-literal"])
+def test_distillation_holds_the_model_to_its_teacher(method, go_on):
+    def final_drift(gamma):
+        events = []
+        go_on(listen=events.append, method=method, gamma=gamma)
+        return [e for e in events if isinstance(e, EpochEnded)][-1].losses["distillation"]
+
+    assert 0 < final_drift(1.0) < 0.7 * final_drift(0.0)
+
+
+@pytest.mark.parametrize("runtime", [PLAIN, TUNED], ids=["fp32", "bf16"])
+def test_the_teacher_is_the_old_model_and_never_changes(runtime, go_on, after_first, monkeypatch):
+    probe, answers = after_first.memory.images / 255, []
+
+    def spy(batch, student, teacher):
+        answers.append(teacher(probe))
+        return calibrated(batch, student, teacher)
+
+    monkeypatch.setitem(METHODS, "calibrated", replace(METHODS["calibrated"], objective=spy))
+    before = deepcopy(after_first.model.state_dict())
+    go_on(runtime=runtime, epochs=1)
+    assert all(torch.equal(answer, answers[0]) for answer in answers)
+    torch.testing.assert_close(answers[0], after_first.model(probe), atol=0.1, rtol=0.02)
+    assert same_tensors(after_first.model.state_dict(), before)
+
+
+@pytest.mark.parametrize("count", [1, 33])
+@pytest.mark.parametrize("method", ["calibrated", "derpll", "finetune"])
+def test_a_later_task_may_have_one_class_and_a_last_batch_of_one_image(
+    count, method, sample, go_on
+):
+    learner = go_on(sample.train.only(["Bag"]).take(torch.arange(count)), method=method)
+    assert learner.model.classes == [*FIRST, "Bag"]
+    assert learner.model.head_weight[2].abs().sum() > 0
+
+
+def test_a_lone_first_class_is_refused_with_the_reason(sample):
+    with pytest.raises(derpll.InputError, match="at least two classes"):
+        Learner.create((1, 28, 28), RECIPE, PLAIN).learn(sample.train.only(["Bag"]))
+
+
+def test_two_tasks_cannot_share_an_output(sample, go_on):
+    with pytest.raises(derpll.InputError, match="already knows 'Sneaker'"):
+        go_on(sample.train.only(["Bag", "Sneaker"]))
+
+
+def test_the_memory_holds_copies_and_the_task_is_freed(sample, go_on, after_first):
+    task = sample.train.only(SECOND)
+    originals = {
+        (bytes(i.numpy()), 2 + int(c)) for i, c in zip(task.images, task.labels, strict=True)
+    }
+    storage = weakref.ref(task.images.untyped_storage())
+    memory = go_on(task, epochs=1).memory
+    del task
+    gc.collect()
+    assert storage() is None
+    assert memory.labels.bincount().tolist() == [10] * 4
+    assert torch.equal(memory.images[:20], after_first.memory.images)
+    kept = zip(memory.images[20:], memory.labels[20:], strict=True)
+    assert {(bytes(image.numpy()), int(label)) for image, label in kept} <= originals
+
+
+def test_divergence_names_its_cause_and_leaves_the_learner_as_it_was(sample, after_first):
+    learner = replace(after_first, recipe=replace(RECIPE, lr=1e20))
+    with pytest.raises(derpll.TrainingDiverged, match=r"epoch 1 of task 2: the label loss is nan"):
+        learner.learn(sample.train.only(SECOND))
+    assert (learner.model.classes, len(learner.memory)) == (FIRST, 20)
+    assert learner.model(learner.memory.images / 255).isfinite().all()

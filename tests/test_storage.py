@@ -1,0 +1,98 @@
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from conftest import PLAIN, same_tensors
+
+import derpll
+from derpll.storage import ModelDirectory
+
+
+@pytest.fixture
+def stored(trained, tmp_path):
+    directory = ModelDirectory(tmp_path / "model")
+    with directory.writing():
+        directory.save(trained)
+    return directory
+
+
+def edit_manifest(stored, change):
+    manifest = json.loads(stored.model.path.read_text())
+    change(manifest)
+    stored.model.path.write_text(json.dumps(manifest))
+
+
+def test_a_reloaded_learner_is_the_same_and_teaches_the_same(stored, trained, sample, unseen):
+    recipe = replace(trained.recipe, epochs=1)
+    original, reloaded = replace(trained, recipe=recipe), stored.open_learner(recipe, PLAIN)
+    assert torch.equal(reloaded.model(unseen[0]), original.model(unseen[0]))
+    assert (reloaded.model.classes, reloaded.model.tasks) == (
+        trained.model.classes,
+        [[0, 1], [2, 3]],
+    )
+    assert same_tensors(vars(reloaded.memory), vars(original.memory))
+    for learner in (original, reloaded):
+        learner.learn(sample.train.only(["Bag"]))
+    assert same_tensors(reloaded.model.state_dict(), original.model.state_dict())
+
+
+def test_a_loaded_model_is_plain_and_can_be_attacked(stored, unseen):
+    random_state = torch.get_rng_state()
+    with torch.inference_mode():
+        model = derpll.load(stored.path)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert not any(module.training for module in model.modules())
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+    images = unseen[0][:2].clone().requires_grad_()
+    assert torch.autograd.grad(model(images)[:, 0].sum(), images)[0].abs().sum() > 0
+
+
+@pytest.mark.parametrize("harm", ["cut short", "one bit", "missing", "a pickle"])
+@pytest.mark.parametrize("part", ["weights", "memory"])
+def test_a_damaged_file_is_named(part, harm, stored, trained):
+    (path,) = stored.path.glob(f"model.{part}.*")
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content[:1000] if harm == "cut short" else content)
+    if harm == "missing":
+        path.unlink()
+    elif harm == "a pickle":
+        torch.save(trained.model, path)
+    with pytest.raises(derpll.InputError, match=f"{path.name} is (cut short|missing)"):
+        stored.open_learner(trained.recipe, PLAIN)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda manifest: manifest.update(format_version=2), "format version 2.*Upgrade"),
+        (lambda manifest: manifest["recipe"].update(backbone="resnet18"), "another network"),
+        (lambda manifest: manifest["recipe"].update(backbone="os:getcwd"), "no model that derpll"),
+        (lambda manifest: manifest["tasks"].pop(), "another network"),
+        (lambda manifest: manifest.pop("parts"), "not written by derpll"),
+    ],
+)
+def test_a_manifest_that_does_not_fit_is_named(change, message, stored):
+    edit_manifest(stored, change)
+    with pytest.raises(derpll.InputError, match=rf"model\.json.*{message}"):
+        derpll.load(stored.path)
+
+
+def test_a_manifest_cut_short_is_named(stored):
+    stored.model.path.write_bytes(stored.model.path.read_bytes()[:100])
+    with pytest.raises(derpll.InputError, match=r"model\.json is cut short"):
+        derpll.load(stored.path)
+
+
+def test_the_manifest_and_the_weights_are_enough_to_load(stored, trained, tmp_path):
+    shutil.copytree(stored.path, tmp_path / "copy", ignore=shutil.ignore_patterns("*memory*", ".*"))
+    assert same_tensors(derpll.load(tmp_path / "copy").state_dict(), trained.model.state_dict())
+
+
+def test_a_run_that_lost_its_model_is_not_continued(run_tiny, tiny):
+    run_tiny()
+    ModelDirectory(tiny["out"]).model.remove()
+    with pytest.raises(derpll.InputError, match=r"model\.json is missing"):
+        run_tiny()
