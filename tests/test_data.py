@@ -137,7 +137,7 @@ def test_every_missing_or_damaged_file_is_named(layout, harm, tmp_path):
     for path in sorted(folder.iterdir()):
         content = path.read_bytes()
         path.write_bytes(
-            {"cut short": content[: len(content) // 2], "a web page": b"<html>"}.get(harm, b"")
+            {"cut short": content[: len(content) // 2 - 1], "a web page": b"<html>"}.get(harm, b"")
         )
         if harm == "missing":
             path.unlink()

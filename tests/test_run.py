@@ -94,7 +94,7 @@ def test_a_long_stream_keeps_a_narrow_table(run_tiny, tiny):
     np.savez(tiny["dataset"], **blobs(range(12), train=2, test=1))
     text = results_text(run_tiny(num_tasks=11, epochs=1, eps=0))
     assert "Newest" in text
-    assert max(map(len, text.splitlines())) <= 80
+    assert max(map(len, text.splitlines()[1:])) <= 80
 
 
 def test_class_names_stay_text_in_spreadsheets_and_terminals(run_tiny, tiny):

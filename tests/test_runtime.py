@@ -2,12 +2,12 @@
 
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from conftest import PLAIN, RECIPE, TUNED, same_tensors
 from torch import nn
-from torch.nn import functional as F
 
 import derpll
 from derpll.learner import Learner
@@ -46,7 +46,9 @@ def test_the_folded_copy_has_the_models_logits_and_input_gradients(backbone):
     fast_logits, fast_gradient = logits_and_gradient(TUNED.freeze(model))
     assert fast_logits.dtype == fast_gradient.dtype == torch.float32
     assert (fast_logits - logits).norm() < 0.04 * logits.norm()
-    assert F.cosine_similarity(fast_gradient.flatten(), gradient.flatten(), dim=0) > 0.95
+    # Rounding flips ReLUs of a random network, so the yardstick is bf16 without any folding.
+    _, unfolded_gradient = logits_and_gradient(partial(TUNED.forward, model))
+    assert (fast_gradient - gradient).norm() < 1.25 * (unfolded_gradient - gradient).norm()
 
 
 @pytest.mark.parametrize("runtime", [PLAIN, TUNED], ids=["fp32", "bf16"])

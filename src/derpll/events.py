@@ -38,6 +38,7 @@ class Checkpoint:
     epochs_done: int
     weights: dict[str, Tensor]
     momenta: dict[str, Tensor]
+    averages: dict[str, Tensor]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "attack_steps": 10,
         "epochs": 30,
         "lr": 0.1,
+        "averaging": 0.0,
     },
     "demo": {"epochs": 40, "batch_size": 64, "replay_size": 16, "memory": 20, "lr": 0.1},
 }

@@ -38,6 +38,9 @@ class Recipe:
     replay_size: Annotated[int, Ge(1)] = _setting(32, "N", "Remembered images in a batch.")
     lr: Annotated[float, Gt(0)] = _setting(0.2, "X", "Peak learning rate.")
     weight_decay: Annotated[float, Ge(0)] = _setting(5e-4, "X", "SGD's weight decay.")
+    averaging: Annotated[float, Ge(0), Le(1)] = _setting(
+        0.2, "X", "Average the weights over about this share of a task's steps; 0 for never."
+    )
     augment: tuple[str, ...] | None = _setting(
         None, "LIST", "Any of crop, flip and paste, or none. Default: those that suit the data."
     )

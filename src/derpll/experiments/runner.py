@@ -106,6 +106,10 @@ class _Run:
             self.journal.stages.append(stage)
             self.journal.write()
             self.listen(Notice(stage_line(summarise_stage(stage), self.learner.recipe.eps)))
+        # A run that was stopped just after its last writes left what they replaced.
+        self.directory.checkpoint.remove()
+        self.directory.model.tidy()
+        self.journal.record.tidy()
 
     def _learn(self, index: int, classes: list[ClassName]) -> None:
         def save_and_tell(event: Event) -> None:

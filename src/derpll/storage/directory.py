@@ -20,6 +20,8 @@ from derpll.models import BACKBONES, Classifier
 from derpll.runtime import Runtime, seeded
 from derpll.storage.records import Record, Tensors, damaged
 
+_TRAINING = ("weights", "momenta", "averages")
+
 
 class ModelDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -63,13 +65,13 @@ class ModelDirectory:
 
     def save_checkpoint(self, task_index: int, checkpoint: Checkpoint) -> None:
         position = {"task_index": task_index, "epochs_done": checkpoint.epochs_done}
-        self.checkpoint.write(position, weights=checkpoint.weights, momenta=checkpoint.momenta)
+        self.checkpoint.write(position, **{part: getattr(checkpoint, part) for part in _TRAINING})
 
     def open_checkpoint(self, task_index: int) -> Checkpoint | None:
         if not self.checkpoint.exists() or self.checkpoint.read()[0]["task_index"] != task_index:
             return None
-        position, (weights, momenta) = self.checkpoint.read("weights", "momenta")
-        return Checkpoint(position["epochs_done"], weights, momenta)
+        position, parts = self.checkpoint.read(*_TRAINING)
+        return Checkpoint(position["epochs_done"], *parts)
 
     def _build(self, description: dict[str, Any], weights: Tensors) -> Classifier:
         try:

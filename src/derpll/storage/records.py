@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ class Record:
             replace_file(self._part_path(part, listing[part]), content)
         manifest = {"format_version": FORMAT_VERSION, **fields, "parts": listing}
         replace_file(self.path, json.dumps(manifest, indent=2).encode() + b"\n")
-        self._sweep(keep={self._part_path(part, entry) for part, entry in listing.items()})
+        self.tidy()
 
     def read(self, *parts: str) -> tuple[dict[str, Any], list[Tensors]]:
         """The fields, and the tensors of `parts`."""
@@ -60,7 +60,16 @@ class Record:
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)
-        self._sweep(keep=())
+        self.tidy()
+
+    def tidy(self) -> None:
+        """Delete the parts that the record no longer lists."""
+        listing = self.read()[0]["parts"] if self.exists() else {}
+        keep = {self._part_path(part, entry) for part, entry in listing.items()}
+        ours = re.compile(rf"{self.path.stem}\.\w+\.[0-9a-f]{{12}}\.safetensors(\.partial)?")
+        for path in self.path.parent.iterdir():
+            if ours.fullmatch(path.name) and path not in keep:
+                path.unlink()
 
     def _part_path(self, part: str, entry: Mapping[str, Any]) -> Path:
         return self.path.parent / f"{self.path.stem}.{part}.{entry['sha256'][:12]}.safetensors"
@@ -77,12 +86,6 @@ class Record:
                 f"match the checksum in {self.path.name}, which is for {entry['bytes']:,} bytes",
             )
         return safetensors.torch.load(content)
-
-    def _sweep(self, keep: Collection[Path]) -> None:
-        ours = re.compile(rf"{self.path.stem}\.\w+\.[0-9a-f]{{12}}\.safetensors(\.partial)?")
-        for path in self.path.parent.iterdir():
-            if ours.fullmatch(path.name) and path not in keep:
-                path.unlink()
 
 
 def damaged(path: Path, cause: str) -> InputError:

@@ -13,6 +13,7 @@ from derpll.errors import TrainingDiverged
 from derpll.events import Checkpoint, EpochEnded, Listener, Progressed
 from derpll.objectives import Method, Network, Student
 from derpll.runtime import Runtime, derive_generator
+from derpll.training.averaging import WeightAverage
 from derpll.training.batches import Batches
 
 _MOMENTUM = 0.9
@@ -40,12 +41,15 @@ def train(
         nesterov=True,
         foreach=True,
     )
+    steps = recipe.epochs * len(batches)
+    # A first task has no memory to overfit, and random weights would only blur its average.
+    average = WeightAverage(model, span=recipe.averaging * steps if teacher else 0)
     if checkpoint:
         _restore(model, optimizer, checkpoint)
+        average.restore(checkpoint.averages)
     frozen = runtime.freeze(model)
     pgd = PGD.with_steps(Threat(recipe.eps), recipe.attack_steps)
     weights = {"distillation": method.gamma if recipe.gamma is None else recipe.gamma}
-    steps = recipe.epochs * len(batches)
 
     model.train()
     for epoch in range(checkpoint.epochs_done if checkpoint else 0, recipe.epochs):
@@ -62,13 +66,18 @@ def train(
             )
             optimizer.step()
             optimizer.zero_grad()
+            average.update()
             for name, loss in losses.items():
                 totals[name] += loss.detach()
             listen(Progressed("training", step + 1, steps))
         # Read once an epoch: on a GPU, each read waits for the device.
         means = {name: total.item() / len(batches) for name, total in totals.items()}
         _require_finite(model, means, f"epoch {epoch + 1} of task {task_index + 1}", recipe)
-        listen(EpochEnded(_snapshot(model, optimizer, epoch + 1), recipe.epochs, means))
+        state = Checkpoint(
+            epoch + 1, model.state_dict(), _momenta(model, optimizer), average.tensors
+        )
+        listen(EpochEnded(state, recipe.epochs, means))
+    average.apply()
     model.eval()
 
 
@@ -77,12 +86,11 @@ def one_cycle(progress: float) -> float:
     return min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
 
 
-def _snapshot(model: nn.Module, optimizer: torch.optim.SGD, epochs_done: int) -> Checkpoint:
-    momenta = {
+def _momenta(model: nn.Module, optimizer: torch.optim.SGD) -> dict[str, Tensor]:
+    return {
         name: optimizer.state[parameter]["momentum_buffer"]
         for name, parameter in model.named_parameters()
     }
-    return Checkpoint(epochs_done, model.state_dict(), momenta)
 
 
 def _restore(model: nn.Module, optimizer: torch.optim.SGD, checkpoint: Checkpoint) -> None:
