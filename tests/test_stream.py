@@ -95,3 +95,8 @@ def test_gamma_follows_the_method_under_any_preset(method, gamma):
 def test_a_stream_that_cannot_be_is_refused(flags, message):
     with pytest.raises(InputError, match=message):
         planned(**flags)
+
+
+@pytest.mark.parametrize("method", ["calibrated", "replay", "derpll", "derpll-literal"])
+def test_the_papers_methods_get_no_pasted_patches_by_default(method):
+    assert ("paste" in planned(method=method)[0].augment) == ("derpll" not in method)

@@ -114,20 +114,21 @@ class Method:
     """An objective, its default γ, and how it is fed.
 
     A `drawn` memory gives each batch its `memory_images`. A `pooled` one does too, and is also
-    shuffled in among the task's images.
+    shuffled in among the task's images. `pastes` puts paste among the default augmentations.
     """
 
     objective: Objective
     memory: Literal["none", "drawn", "pooled"]
     gamma: float = 0.0
+    pastes: bool = False
     all_at_once: bool = False
 
 
 METHODS = {
-    "calibrated": Method(calibrated, "drawn", gamma=1.0),
+    "calibrated": Method(calibrated, "drawn", gamma=1.0, pastes=True),
     "derpll": Method(derpll, "pooled", gamma=0.1),
     "derpll-literal": Method(derpll, "drawn", gamma=0.1),
     "finetune": Method(adversarial, "none"),
-    "replay": Method(adversarial, "drawn"),
+    "replay": Method(adversarial, "drawn", pastes=True),
     "joint": Method(adversarial, "none", all_at_once=True),
 }

@@ -104,7 +104,8 @@ def _require_images(
 
 def _augmentations(settings: Settings, dataset: Dataset) -> tuple[str, ...]:
     if settings.augment is None:
-        return tuple(name for name in AUGMENTATIONS if name != "flip" or dataset.mirrorable)
+        suits = {"crop": True, "flip": dataset.mirrorable, "paste": METHODS[settings.method].pastes}
+        return tuple(name for name in AUGMENTATIONS if suits[name])
     if settings.augment == ("none",):
         return ()
     if "none" in settings.augment:

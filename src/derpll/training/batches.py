@@ -22,8 +22,6 @@ class Batches:
     ) -> None:
         self._runtime = runtime
         self._augment = recipe.augment or ()
-        # A pooled memory is learned like any other image, as in the paper.
-        self._pastes = "paste" in self._augment and method.memory == "drawn" and len(memory) > 0
         images, labels = task.images, task.labels
         if method.memory == "pooled":
             images, labels = torch.cat([images, memory.images]), torch.cat([labels, memory.labels])
@@ -51,7 +49,7 @@ class Batches:
         for rows, recalled in zip(task_rows, memory_rows, strict=True):
             images = self._augmented(self._images[rows], new)
             memory_images = self._augmented(self._memory_images[recalled], old)
-            if self._pastes:
+            if "paste" in self._augment and self._replay_size:
                 memory_images = paste(memory_images, images, old)
             yield Batch(
                 self._runtime.pixels(images),

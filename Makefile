@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run demo test benchmark
+
+# CIFAR-10 is downloaded unless DATA_DIR names a copy.
+run: .venv/product
+	$(BIN)/derpll run --dataset cifar10 $(if $(DATA_DIR),--data-dir "$(DATA_DIR)") --preset quick --out runs/cifar10
+
+demo: .venv/product
+	$(BIN)/derpll run
+
+test: .venv/tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+benchmark: .venv/tools
+	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/training.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit("derpll needs Python 3.11 or newer: try make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+
+.venv/product: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+# torchattacks, the peer in tests and benchmarks, pins an old `requests` that it does not need here.
+.venv/tools: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[dev]'
+	$(BIN)/python -m pip install --no-deps torchattacks==3.5.1
+	touch $@ .venv/product
