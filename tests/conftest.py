@@ -39,6 +39,10 @@ def blobs(labels=(0, 1, 2, 3), train=24, test=8, shape=(8, 8, 3)):
     return arrays
 
 
+def flags_of(settings):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+
+
 def same_tensors(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
 

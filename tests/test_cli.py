@@ -9,6 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+from conftest import flags_of
 
 import derpll
 from derpll.cli import main
@@ -24,7 +25,7 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.fixture
 def command(tiny):
-    return ["run", *(f"--{name.replace('_', '-')}={value}" for name, value in tiny.items())]
+    return ["run", *flags_of(tiny)]
 
 
 def test_results_go_to_standard_output_and_plain_progress_to_standard_error(command, tiny, capsys):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import blobs
+from conftest import blobs, flags_of
 
 import derpll
 from derpll.learner import Learner
@@ -87,10 +87,7 @@ def test_a_run_stopped_at_any_write_ends_as_if_it_never_was(
 
 
 def test_a_killed_process_continues_from_its_last_epoch(tiny, run_tiny, tmp_path):
-    flags = [
-        f"--{name.replace('_', '-')}={value}" for name, value in (tiny | {"epochs": 40}).items()
-    ]
-    command = [sys.executable, "-m", "derpll", "run", *flags]
+    command = [sys.executable, "-m", "derpll", "run", *flags_of(tiny | {"epochs": 40})]
     for task in (1, 2):
         epoch = random.Random(task).randint(3, 20)
         with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8") as process:

@@ -7,14 +7,38 @@ from derpll.errors import InputError, TrainingDiverged
 
 if TYPE_CHECKING:
     from derpll.evaluation import Score, evaluate
-    from derpll.experiments import run
+    from derpll.experiments.comparison import compare
+    from derpll.experiments.paper import reproduce
+    from derpll.experiments.report import report
+    from derpll.experiments.runner import run
+    from derpll.selection import select
     from derpll.storage import load
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Score", "TrainingDiverged", "evaluate", "load", "run"]
+__all__ = [
+    "InputError",
+    "Score",
+    "TrainingDiverged",
+    "compare",
+    "evaluate",
+    "load",
+    "report",
+    "reproduce",
+    "run",
+    "select",
+]
 
 # Imported on first use: torch takes seconds to load, and `derpll --help` does not need it.
-_HOMES = {"Score": "evaluation", "evaluate": "evaluation", "load": "storage", "run": "experiments"}
+_HOMES = {
+    "Score": "evaluation",
+    "compare": "experiments.comparison",
+    "evaluate": "evaluation",
+    "load": "storage",
+    "report": "experiments.report",
+    "reproduce": "experiments.paper",
+    "run": "experiments.runner",
+    "select": "selection",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,18 +2,21 @@
 
 import json
 import sys
-from collections.abc import Sequence
-from dataclasses import Field, fields
-from typing import Annotated, Any, NoReturn, TypedDict, Unpack
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypedDict, Unpack
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
 import derpll
-from derpll.config import Recipe, Settings
+from derpll.config import Recipe, Selection, Settings, split_commas
 from derpll.errors import InputError, TrainingDiverged, printable
 
-_BAD_INPUT, _INTERRUPTED = 2, 130
-_STREAM, _RECIPE, _OTHER = map(Group.create_ordered, ("What to run", "How to learn", "Other"))
+_FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
+_STREAM, _RECIPE, _SELECTION, _OTHER = map(
+    Group.create_ordered,
+    ("What to run", "How to learn", "Bi-level and influence selection", "Other"),
+)
 
 app = App(
     name="derpll",
@@ -24,26 +27,43 @@ app = App(
 )
 
 
-def _flag(setting: Field[Any]) -> Any:
+def _flags(text: Any) -> Any:
     """A flag stays text, so that `resolve` checks it exactly as it checks any other setting."""
-    group = _RECIPE if hasattr(Recipe, setting.name) else _STREAM
-    return Annotated[str, Parameter(**setting.metadata, group=group)]
+    flags = {}
+    for setting in fields(Settings):
+        groups = ((Selection, _SELECTION), (Recipe, _RECIPE), (Settings, _STREAM))
+        group = next(group for kind, group in groups if hasattr(kind, setting.name))
+        flags[setting.name] = Annotated[text, Parameter(**setting.metadata, group=group)]
+    return TypedDict("Flags", flags, total=False)  # type: ignore[operator]
 
 
-_FLAGS = {setting.name: _flag(setting) for setting in fields(Settings)}
-_Flags = TypedDict("_Flags", _FLAGS, total=False)  # type: ignore[misc]
+if TYPE_CHECKING:
+
+    class _Flags(TypedDict): ...
+
+    _GridFlags = _Flags
+else:
+    _Flags, _GridFlags = _flags(str), _flags(list[str])
+
+_Config = Annotated[
+    str | None, Parameter(metavar="FILE", help="A TOML file of settings.", group=_OTHER)
+]
+_Json = Annotated[bool, Parameter(name="--json", help="Print JSON, not tables.", group=_OTHER)]
+_Quiet = Annotated[bool, Parameter(help="Show no progress.", group=_OTHER)]
+_Seeds = Annotated[
+    str | None, Parameter(metavar="N", help="How many seeds, from 0 up. Default: 3.", group=_STREAM)
+]
+_Jobs = Annotated[
+    str | None, Parameter(metavar="N", help="How many runs go at once. Default: 1.", group=_OTHER)
+]
 
 
-@app.command
+@app.command(sort_key=0)
 def run(
     *,
-    config: Annotated[
-        str | None, Parameter(metavar="FILE", help="A TOML file of settings.", group=_OTHER)
-    ] = None,
-    as_json: Annotated[
-        bool, Parameter(name="--json", help="Print results.json, not the tables.", group=_OTHER)
-    ] = False,
-    quiet: Annotated[bool, Parameter(help="Show no progress.", group=_OTHER)] = False,
+    config: _Config = None,
+    as_json: _Json = False,
+    quiet: _Quiet = False,
     **flags: Unpack[_Flags],
 ) -> None:
     """Learn a data set as a stream of tasks, and evaluate after each.
@@ -55,6 +75,79 @@ def run(
     from derpll.reporting import results_text
 
     print(json.dumps(results, indent=2) if as_json else results_text(results))
+
+
+@app.command(sort_key=1)
+def compare(
+    *,
+    seeds: _Seeds = None,
+    jobs: _Jobs = None,
+    config: _Config = None,
+    as_json: _Json = False,
+    quiet: _Quiet = False,
+    **flags: Unpack[_GridFlags],
+) -> None:
+    """Run a grid of settings under paired seeds, and compare them.
+
+    Commas give a flag several values: --selector random,bilevel --memory 20,100.
+    A flag that takes a list is repeated instead: --augment crop --augment crop,flip.
+    Finished runs in --out are never run again.
+    """
+    grid = _grid(flags)
+    _show(derpll.compare(seeds=seeds, jobs=jobs, config=config, quiet=quiet, **grid), as_json)
+
+
+@app.command(sort_key=2)
+def reproduce(
+    experiment: Annotated[str, Parameter(help="table1, figure1 or gamma.")],
+    /,
+    *,
+    seeds: _Seeds = None,
+    jobs: _Jobs = None,
+    config: _Config = None,
+    as_json: _Json = False,
+    quiet: _Quiet = False,
+    **flags: Unpack[_GridFlags],
+) -> None:
+    """Run one of the paper's experiments on CIFAR-10.
+
+    The scale is quick unless you give --preset paper. Flags work as in `derpll compare`.
+    """
+    options: dict[str, Any] = {"seeds": seeds, "jobs": jobs, "config": config, "quiet": quiet}
+    _show(derpll.reproduce(experiment, **options | _grid(flags)), as_json)
+
+
+@app.command(sort_key=3)
+def report(
+    *directories: Annotated[str, Parameter(name="DIR", help="Finished runs or comparisons.")],
+    out: Annotated[
+        str | None, Parameter(metavar="DIR", help="Default: report/ in the first directory.")
+    ] = None,
+    backbone: Annotated[
+        str | None, Parameter(metavar="NAME", help="The runs' own backbone, as module:function.")
+    ] = None,
+    tensorboard: Annotated[bool, Parameter(help="Also write TensorBoard logs.")] = False,
+) -> None:
+    """Write one self-contained HTML page, with its tables and plots as files."""
+    page = derpll.report(*directories, out=out, backbone=backbone, tensorboard=tensorboard)
+    print(printable(str(page)))
+
+
+def _grid(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Each use of a flag that takes a list is one value of it."""
+    lists = {setting.name for setting in fields(Settings) if setting.metadata["metavar"] == "LIST"}
+    return {
+        name: [split_commas(text) for text in texts] if name in lists else texts
+        for name, texts in flags.items()
+    }
+
+
+def _show(summary: Mapping[str, Any], as_json: bool) -> None:
+    from derpll.reporting import comparison_text
+
+    print(json.dumps(summary, indent=2) if as_json else comparison_text(summary))
+    if any(cell["error"] for cell in summary["cells"]):
+        sys.exit(_FAILED)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -5,15 +5,18 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Self
 
+from torch import nn
+
 from derpll.config import Recipe
+from derpll.config.plugins import find
 from derpll.data import ImageSet
-from derpll.errors import InputError, choose
+from derpll.errors import InputError
 from derpll.events import Checkpoint, Listener, Progressed, ignore
 from derpll.memory import Memory
 from derpll.models import BACKBONES, Classifier
-from derpll.objectives import METHODS
+from derpll.objectives import find_method
 from derpll.runtime import Runtime, derive_generator, seeded
-from derpll.selection import SELECTORS, Pool
+from derpll.selection import Pool, choose_from
 from derpll.training import Batches, train
 
 
@@ -29,15 +32,16 @@ class Learner:
     @classmethod
     def create(cls, image_shape: Sequence[int], recipe: Recipe, runtime: Runtime) -> Self:
         with seeded(recipe.seed, "weights"):
-            backbone = choose("backbone", recipe.backbone, BACKBONES)(image_shape[0])
+            backbone = find("backbone", recipe.backbone, BACKBONES)(image_shape[0])
+        if not isinstance(backbone, nn.Module):
+            raise InputError(f"The backbone {recipe.backbone} must return an nn.Module.")
         return cls(Classifier(backbone, image_shape), Memory.empty(image_shape), recipe, runtime)
 
     def learn(
         self, task: ImageSet, listen: Listener = ignore, checkpoint: Checkpoint | None = None
     ) -> None:
         """Learn the classes of `task`. If that is cut short, the learner is unchanged."""
-        method = choose("method", self.recipe.method, METHODS)
-        select = choose("selector", self.recipe.selector, SELECTORS)
+        method = find_method(self.recipe.method)
         self._check(task)
         index, known = len(self.model.tasks), len(self.model.classes)
         with self.runtime.isolated():
@@ -45,6 +49,7 @@ class Learner:
             self.runtime.place(model)
             teacher = self.runtime.freeze(model) if known else None
             model.add_task(task.classes)
+            before = deepcopy(model)
             task = replace(task, labels=task.labels + known, classes=tuple(model.classes))
             train(
                 model,
@@ -60,8 +65,17 @@ class Learner:
             if method.memory != "none":
                 listen(Progressed("selecting", 0, 1))
                 generator = derive_generator(self.recipe.seed, index, "selection")
-                pool = Pool(task.images, task.labels, model, self.runtime, generator)
-                chosen = select(pool, self.recipe.memory)
+                chosen = choose_from(
+                    Pool(
+                        task.images,
+                        task.labels,
+                        model,
+                        self.runtime,
+                        generator,
+                        self.recipe,
+                        before,
+                    )
+                )
                 listen(Progressed("selecting", 1, 1))
                 self.memory = self.memory.extended(task.images[chosen], task.labels[chosen])
         self.model = model

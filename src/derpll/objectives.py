@@ -5,7 +5,7 @@ classes that g knows; M is the memory. Every max is over the threat's ball.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from derpll.attacks import PGD
+from derpll.config.plugins import Plugin
+from derpll.errors import choose
 
 Network = Callable[[Tensor], Tensor]
 Losses = dict[str, Tensor]
@@ -132,3 +134,10 @@ METHODS = {
     "replay": Method(adversarial, "drawn", pastes=True),
     "joint": Method(adversarial, "none", all_at_once=True),
 }
+
+
+def find_method(name: str) -> Method:
+    """A user's own objective is fed as `calibrated` is."""
+    if isinstance(name, Plugin):
+        return replace(METHODS["calibrated"], objective=name.function)
+    return choose("method", name, METHODS)

@@ -1,6 +1,6 @@
 """The threat model, and the one attack loop."""
 
-from derpll.attacks.pgd import PGD, ImageLoss, Rows
+from derpll.attacks.pgd import PGD, ImageLoss, Rows, cross_entropy
 from derpll.attacks.threat import Threat
 
-__all__ = ["PGD", "ImageLoss", "Rows", "Threat"]
+__all__ = ["PGD", "ImageLoss", "Rows", "Threat", "cross_entropy"]

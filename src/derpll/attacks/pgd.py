@@ -6,12 +6,17 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from derpll.attacks.threat import Threat
 
 Rows = Tensor | slice
 ImageLoss = Callable[[Tensor, Rows], Tensor]
 """From perturbed images, and the rows of the batch that they stand for, to a loss for each."""
+
+
+def cross_entropy(network: Callable[[Tensor], Tensor], labels: Tensor) -> ImageLoss:
+    return lambda points, rows: F.cross_entropy(network(points), labels[rows], reduction="none")
 
 
 @dataclass(frozen=True)

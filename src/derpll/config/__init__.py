@@ -1,6 +1,6 @@
 """Settings, presets and their validation. Nothing here imports torch."""
 
 from derpll.config.presets import PRESETS
-from derpll.config.settings import SAMPLE_DATASET, Recipe, Settings
+from derpll.config.settings import SAMPLE_DATASET, Recipe, Selection, Settings, split_commas
 
-__all__ = ["PRESETS", "SAMPLE_DATASET", "Recipe", "Settings"]
+__all__ = ["PRESETS", "SAMPLE_DATASET", "Recipe", "Selection", "Settings", "split_commas"]

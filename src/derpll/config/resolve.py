@@ -2,34 +2,53 @@
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from derpll.config.presets import PRESETS
-from derpll.config.settings import SAMPLE_DATASET, Settings
+from derpll.config.plugins import PLUGGABLE, Plugin
+from derpll.config.presets import PRESETS, SELECTOR_DEFAULTS
+from derpll.config.settings import SAMPLE_DATASET, Settings, split_commas
 from derpll.errors import InputError, choose, unknown
 
+Check = Callable[[str, Any], Any]
+
 _TYPES = get_type_hints(Settings, include_extras=True)
-_METAVARS = {setting.name: setting.metadata["metavar"] for setting in fields(Settings)}
+METAVARS = {setting.name: setting.metadata["metavar"] for setting in fields(Settings)}
 
 
 def resolve(flags: Mapping[str, Any], config: str | os.PathLike[str] | None = None) -> Settings:
     """A flag overrides the config file, which overrides the preset. None means not given."""
-    given = _read_config(Path(config).expanduser()) if config is not None else {}
-    given |= _validated(flags)
+    return settle(gather(flags, config, validate))
+
+
+def gather(
+    flags: Mapping[str, Any], config: str | os.PathLike[str] | None, check: Check
+) -> dict[str, Any]:
+    """The settings that were given, each passed through `check`."""
+    in_file = _read_config(Path(config).expanduser(), check) if config is not None else {}
+    return in_file | _checked(flags, check)
+
+
+def settle(given: Mapping[str, Any]) -> Settings:
+    """Valid values, with the rest from their preset."""
     is_sample = given.get("dataset", SAMPLE_DATASET) == SAMPLE_DATASET
-    preset = given.setdefault("preset", "demo" if is_sample else "quick")
-    return Settings(**choose("preset", preset, PRESETS) | given)
+    preset = given.get("preset", "demo" if is_sample else "quick")
+    chosen = {**choose("preset", preset, PRESETS), **given, "preset": preset}
+    return Settings(**SELECTOR_DEFAULTS.get(chosen.get("selector", ""), {}) | chosen)
 
 
 def validate(name: str, value: Any) -> Any:
     """`value`, as typed on a command line or passed in Python, as the setting `name` holds it."""
     if name not in _TYPES:
         raise unknown("setting", name, _TYPES)
+    if isinstance(value, Plugin):
+        return value
+    if name in PLUGGABLE and (callable(value) or (isinstance(value, str) and ":" in value)):
+        return Plugin.of(name, value)
     plain = _plain(name, value)
     if name == "eps" and isinstance(plain, int | float) and 1 <= plain <= 255:
         raise InputError(
@@ -45,7 +64,7 @@ def validate(name: str, value: Any) -> Any:
         raise InputError(f"{name} cannot be {value!r}: {problem}.") from None
 
 
-def _validated(values: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(values: Mapping[str, Any], check: Check) -> dict[str, Any]:
     valid = {}
     for key, value in values.items():
         name = key.replace("-", "_")
@@ -54,7 +73,7 @@ def _validated(values: Mapping[str, Any]) -> dict[str, Any]:
         if name in valid:
             raise InputError(f"{name} is given twice. Remove one.")
         if value is not None or name not in _TYPES:
-            valid[name] = validate(name, value)
+            valid[name] = check(name, value)
     return valid
 
 
@@ -65,9 +84,9 @@ def _plain(name: str, value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, bool) or value == "":
         raise InputError(f"{name} cannot be {value!r}. Give it a value, or leave it out.")
-    if isinstance(value, str) and _METAVARS[name] == "LIST":
-        return [item.strip() for item in value.split(",") if item.strip()]
-    if isinstance(value, str) and _METAVARS[name] == "X":
+    if isinstance(value, str) and METAVARS[name] == "LIST":
+        return split_commas(value)
+    if isinstance(value, str) and METAVARS[name] == "X":
         top, slash, bottom = value.partition("/")
         try:
             return float(top) / float(bottom if slash else 1)
@@ -79,9 +98,12 @@ def _plain(name: str, value: Any) -> Any:
     return value
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _read_config(path: Path, check: Check) -> dict[str, Any]:
     try:
-        return _validated(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if code := [name for name in PLUGGABLE if ":" in str(values.get(name))]:
+            raise InputError(f"a file cannot name code to run. Give this as --{code[0]} instead.")
+        return _checked(values, check)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check --config.") from error
     except UnicodeDecodeError as error:

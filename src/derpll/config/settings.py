@@ -1,11 +1,15 @@
 """Every setting, once: its type, its limits, its help, and its value under the `quick` preset."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le, Lt
 
 SAMPLE_DATASET = "fashion-sample"
+
+
+def split_commas(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
 
 
 def _setting(default: Any, metavar: str, help: str) -> Any:
@@ -13,16 +17,42 @@ def _setting(default: Any, metavar: str, help: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Selection:
+    """How the bi-level and influence selectors work."""
+
+    unroll_stages: Annotated[int, Ge(0)] = _setting(
+        0, "N", "The backbone's last stages that the lower level trains, beside the head."
+    )
+    unroll_steps: Annotated[int, Ge(1)] = _setting(10, "N", "SGD steps of the lower level.")
+    unroll_from: Literal["before", "after", "new"] = _setting(
+        "new", "NAME", "The lower level's first weights: new, or from before or after the task."
+    )
+    selection_loss: Literal["clean", "adversarial"] = _setting(
+        "clean", "NAME", "The images that both levels see: clean or adversarial."
+    )
+    selection_rounds: Annotated[int, Ge(1)] = _setting(
+        50, "N", "Steps of the upper level. For influence, greedy rounds; 1 is a single pass."
+    )
+    selection_sample: Annotated[int, Ge(1)] = _setting(
+        10_000, "N", "Images of the pool that one round looks at."
+    )
+
+
+@dataclass(frozen=True)
+class Recipe(Selection):
     """How a task is learned."""
 
     method: str = _setting(
-        "calibrated", "NAME", "calibrated, derpll, derpll-literal, finetune, replay or joint."
+        "calibrated",
+        "NAME",
+        "calibrated, derpll, derpll-literal, finetune, replay, joint or module:function.",
     )
     selector: str = _setting(
-        "kernel-herding", "NAME", "Picks the images to remember: kernel-herding, herding or random."
+        "kernel-herding",
+        "NAME",
+        "kernel-herding, bilevel, bilevel-paper, influence, herding, random or module:function.",
     )
-    backbone: str = _setting("small", "NAME", "small or resnet18.")
+    backbone: str = _setting("small", "NAME", "small, resnet18 or module:function.")
     memory: Annotated[int, Ge(1)] = _setting(100, "N", "Images remembered for each class.")
     eps: Annotated[float, Ge(0), Lt(1)] = _setting(
         8 / 255, "X", "The attacker's L∞ radius, for pixels in [0, 1]: 8/255 or 0.0314."
@@ -33,13 +63,13 @@ class Recipe:
     gamma: Annotated[float, Ge(0)] | None = _setting(
         None, "X", "Weight of the distillation term. Default: the method's own."
     )
-    epochs: Annotated[int, Ge(1)] = _setting(12, "N", "Passes over each task.")
+    epochs: Annotated[int, Ge(1)] = _setting(14, "N", "Passes over each task.")
     batch_size: Annotated[int, Ge(2)] = _setting(128, "N", "New images in a batch.")
     replay_size: Annotated[int, Ge(1)] = _setting(32, "N", "Remembered images in a batch.")
     lr: Annotated[float, Gt(0)] = _setting(0.2, "X", "Peak learning rate.")
     weight_decay: Annotated[float, Ge(0)] = _setting(5e-4, "X", "SGD's weight decay.")
     averaging: Annotated[float, Ge(0), Le(1)] = _setting(
-        0.2, "X", "Average the weights over about this share of a task's steps; 0 for never."
+        0.25, "X", "Average the weights over about this share of a task's steps; 0 for never."
     )
     augment: tuple[str, ...] | None = _setting(
         None, "LIST", "Any of crop, flip and paste, or none. Default: those that suit the data."

@@ -49,6 +49,7 @@ class Judge:
         # Only our own networks are known to survive folding and channels-last.
         if not isinstance(model, Classifier):
             return cls(decide, decide, Runtime(runtime.device, torch.float32))
+        runtime = runtime.suited_to(model, model.image_shape)
         return cls(decide, runtime.freeze(model), runtime)
 
     def __call__(

@@ -1,5 +1,1 @@
-"""Benchmark runs: a data set as a stream of tasks, learned and scored in turn."""
-
-from derpll.experiments.runner import run
-
-__all__ = ["run"]
+"""Streams of tasks, grids of runs, the paper's experiments, and their reports."""

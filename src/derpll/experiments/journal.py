@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 
 from derpll.config import Settings
+from derpll.config.plugins import PLUGGABLE, Plugin
 from derpll.errors import InputError
 from derpll.evaluation import Verdicts
 from derpll.storage import Record
@@ -26,6 +27,9 @@ _OUTPUTS = ("results.json", "results.csv", "model.json", "checkpoint.json")
 def identity(settings: Settings, fingerprint: str) -> dict[str, Any]:
     """All that decides a run's result, as JSON holds it."""
     decisive = {name: value for name, value in asdict(settings).items() if name not in _INCIDENTAL}
+    for name in PLUGGABLE:
+        if isinstance(plugin := getattr(settings, name), Plugin):
+            decisive[name] = f"{plugin} (code {plugin.digest})"
     return json.loads(json.dumps(decisive | {"data": fingerprint}))
 
 
@@ -35,6 +39,7 @@ class Journal:
     identity: dict[str, Any]
     stages: list[Stage] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+    losses: dict[str, dict[str, float]] = field(default_factory=dict)
     _clock: tuple[str, float] | None = None
 
     @classmethod
@@ -58,7 +63,7 @@ class Journal:
             }
             for index, stage in enumerate(fields["stages"])
         ]
-        return cls(record, fields["identity"], stages, fields["seconds"])
+        return cls(record, fields["identity"], stages, fields["seconds"], fields["losses"])
 
     def write(self) -> None:
         self._lap()
@@ -71,8 +76,18 @@ class Journal:
             for index, stage in enumerate(self.stages)
             for protocol, tasks in stage.items()
         }
-        fields = {"identity": self.identity, "seconds": self.seconds, "stages": sizes}
-        self.record.write(fields, verdicts=verdicts)
+        fields = {"identity": self.identity, "seconds": self.seconds, "losses": self.losses}
+        self.record.write(fields | {"stages": sizes}, verdicts=verdicts)
+
+    def note_losses(self, task_index: int, epoch: int, losses: dict[str, float]) -> None:
+        # By key, since an epoch is repeated if the run stops before its checkpoint is written.
+        self.losses[f"{task_index + 1}.{epoch}"] = losses
+
+    def epochs(self) -> list[dict[str, Any]]:
+        return [
+            dict(zip(("task", "epoch"), map(int, key.split(".")), strict=True), losses=losses)
+            for key, losses in self.losses.items()
+        ]
 
     def claim(self, wanted: dict[str, Any]) -> None:
         """Make a blank journal that of the run `wanted`, and refuse one of any other run."""

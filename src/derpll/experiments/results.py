@@ -37,6 +37,7 @@ def summarise(
             for protocol in PROTOCOLS
         },
         "stages": stages,
+        "epochs": journal.epochs(),
         "class_order": [name for task in tasks for name in task],
         "tasks": tasks,
         "config": asdict(settings),

@@ -4,22 +4,25 @@ import hashlib
 import json
 import os
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from derpll.config import Settings
+from derpll.config.plugins import PLUGGABLE, Plugin, find
 from derpll.config.resolve import resolve
 from derpll.data import ClassName, open_dataset
-from derpll.errors import choose
 from derpll.events import EpochEnded, Event, Listener, Notice, TaskBegan
+from derpll.experiments.first_task import first_task_key, shared_first_task
 from derpll.experiments.journal import Journal, identity
+from derpll.experiments.rehearsal import Rehearsal
 from derpll.experiments.results import summarise, summarise_stage
 from derpll.experiments.scoring import score_tasks
 from derpll.experiments.stream import Stream, plan
 from derpll.learner import Learner
 from derpll.models import BACKBONES
-from derpll.objectives import METHODS
+from derpll.objectives import find_method
 from derpll.reporting import results_csv, show_progress, stage_line
 from derpll.runtime import Runtime
 from derpll.selection import SELECTORS
@@ -36,25 +39,55 @@ def run(
         quiet: Show no progress on standard error.
         **flags: The flags of `derpll run`, such as `dataset="cifar10"` or `num_tasks=5`.
     """
-    settings = resolve(flags, config)
-    for kind, choices in (("method", METHODS), ("selector", SELECTORS), ("backbone", BACKBONES)):
-        choose(kind, getattr(settings, kind), choices)
+    return execute(resolve(flags, config), quiet)
+
+
+def execute(settings: Settings, quiet: bool, first_tasks: Path | None = None) -> dict[str, Any]:
+    """Runs that are given the same folder as `first_tasks` train each first task only once."""
+    check_names(settings)
     with (
         Runtime.select(settings.device, settings.precision).isolated(),
         show_progress(quiet) as listen,
     ):
-        return _run(settings, listen)
+        return _run(settings, listen, first_tasks)
 
 
-def _run(settings: Settings, listen: Listener) -> dict[str, Any]:
+def check_names(settings: Settings) -> None:
+    find_method(settings.method)
+    find("selector", settings.selector, SELECTORS)
+    find("backbone", settings.backbone, BACKBONES)
+
+
+def choose_runtime(settings: Settings, stream: Stream, recorded: dict[str, Any]) -> Runtime:
+    """For a run that has begun, `auto` means the device and precision that it began with."""
+    device, precision = (
+        recorded.get(name, "auto") if given == "auto" else given
+        for name, given in (("device", settings.device), ("precision", settings.precision))
+    )
+    runtime, shape = Runtime.select(device, precision), stream.train.image_shape
+    if precision == "auto" and isinstance(settings.backbone, Plugin):
+        return runtime.suited_to(Learner.create(shape, settings, runtime).model, shape)
+    return runtime
+
+
+def directory_name(settings: Settings, fingerprint: str) -> str:
+    """The same settings lead to the same name, and other settings to another."""
+    digest = hashlib.sha256(json.dumps(identity(settings, fingerprint)).encode()).hexdigest()
+    method = "custom" if isinstance(settings.method, Plugin) else settings.method
+    return f"{Path(settings.dataset).stem}-{method}-{digest[:8]}"
+
+
+def _run(settings: Settings, listen: Listener, first_tasks: Path | None) -> dict[str, Any]:
     started = time.perf_counter()
     dataset = open_dataset(settings.dataset, settings.data_dir, listen)
     settings, stream = plan(settings, dataset)
     fingerprint = dataset.fingerprint()
-    directory = ModelDirectory(settings.out or _default_directory(settings, fingerprint))
+    if any(isinstance(getattr(settings, name), Plugin) for name in PLUGGABLE):
+        Rehearsal(settings, stream, choose_runtime(settings, stream, {}))
+    directory = ModelDirectory(settings.out or Path("runs", directory_name(settings, fingerprint)))
     with directory.writing():
         journal = Journal.open(directory.path)
-        runtime = _keep_path(settings, journal.identity)
+        runtime = choose_runtime(settings, stream, journal.identity)
         settings = replace(
             settings,
             out=str(directory.path),
@@ -69,7 +102,7 @@ def _run(settings: Settings, listen: Listener) -> dict[str, Any]:
         )
         journal.seconds.setdefault("loading", time.perf_counter() - started)
         listen(Notice(f"Model directory: {directory.path} ({runtime.device}, {runtime.precision})"))
-        _Run(stream, learner, directory, journal, listen).finish()
+        _Run(stream, learner, directory, journal, listen, first_tasks).finish()
         text = json.dumps(summarise(journal, settings, stream.tasks, runtime), indent=2)
         results = json.loads(text)
         replace_file(directory.path / "results.csv", results_csv(results))
@@ -84,12 +117,11 @@ class _Run:
     directory: ModelDirectory
     journal: Journal
     listen: Listener
+    first_tasks: Path | None
 
     def finish(self) -> None:
         """Do whatever is not yet on disk."""
-        tasks = self.stream.tasks
-        at_once = METHODS[self.learner.recipe.method].all_at_once
-        lessons = [[name for task in tasks for name in task]] if at_once else tasks
+        tasks, lessons = self.stream.tasks, self.stream.lessons(self.learner.recipe.method)
         scored = len(self.journal.stages)
         if len(self.learner.model.tasks) not in (scored, scored + 1):
             raise damaged(self.directory.model.path, "is missing or out of step with run.json")
@@ -101,7 +133,7 @@ class _Run:
                 with self.journal.timing("learning"):
                     self._learn(index, lessons[index])
             with self.journal.timing("evaluation"):
-                seen = tasks if at_once else tasks[: index + 1]
+                seen = tasks[: index + 1] if lessons == tasks else tasks
                 stage = score_tasks(self.learner, self.stream.scored, seen, self.listen)
             self.journal.stages.append(stage)
             self.journal.write()
@@ -114,29 +146,22 @@ class _Run:
     def _learn(self, index: int, classes: list[ClassName]) -> None:
         def save_and_tell(event: Event) -> None:
             if isinstance(event, EpochEnded):
-                # The journal goes first, so that no checkpoint is ever without its settings.
+                self.journal.note_losses(index, event.checkpoint.epochs_done, event.losses)
                 self.journal.write()
                 self.directory.save_checkpoint(index, event.checkpoint)
+                if shared and event.checkpoint.epochs_done == event.epochs:
+                    shared.save_checkpoint(index, event.checkpoint)
             self.listen(event)
 
-        if checkpoint := self.directory.open_checkpoint(index):
-            self.listen(
-                Notice(f"Continuing task {index + 1} after epoch {checkpoint.epochs_done}.")
-            )
-        self.learner.learn(self.stream.train.only(classes), save_and_tell, checkpoint)
+        key = first_task_key(self.journal.identity, classes)
+        place = self.first_tasks / key if self.first_tasks and index == 0 else None
+        with shared_first_task(place) if place else nullcontext() as shared:
+            checkpoint = shared.open_checkpoint(index) if shared else None
+            if checkpoint := checkpoint or self.directory.open_checkpoint(index):
+                self.listen(
+                    Notice(f"Continuing task {index + 1} after epoch {checkpoint.epochs_done}.")
+                )
+            self.learner.learn(self.stream.train.only(classes), save_and_tell, checkpoint)
+        # The journal always goes first, so that no weights are ever without their settings.
+        self.journal.write()
         self.directory.save(self.learner)
-
-
-def _keep_path(settings: Settings, recorded: dict[str, Any]) -> Runtime:
-    """For a run that has begun, `auto` means the device and precision that it began with."""
-    device, precision = (
-        recorded.get(name, "auto") if given == "auto" else given
-        for name, given in (("device", settings.device), ("precision", settings.precision))
-    )
-    return Runtime.select(device, precision)
-
-
-def _default_directory(settings: Settings, fingerprint: str) -> Path:
-    """The same settings lead to the same directory, and other settings to another."""
-    digest = hashlib.sha256(json.dumps(identity(settings, fingerprint)).encode()).hexdigest()
-    return Path("runs", f"{Path(settings.dataset).stem}-{settings.method}-{digest[:8]}")

@@ -10,7 +10,7 @@ from derpll.config import Settings
 from derpll.data import ClassName, Dataset, ImageSet
 from derpll.data.augment import AUGMENTATIONS
 from derpll.errors import InputError, unknown
-from derpll.objectives import METHODS
+from derpll.objectives import find_method
 from derpll.runtime import derive_generator
 
 _USUAL_TASK_COUNT = 5
@@ -23,6 +23,12 @@ class Stream:
     tasks: list[list[ClassName]]
     train: ImageSet
     scored: ImageSet
+
+    def lessons(self, method: str) -> list[list[ClassName]]:
+        """The classes of each call to `Learner.learn`."""
+        if find_method(method).all_at_once:
+            return [[name for task in self.tasks for name in task]]
+        return self.tasks
 
 
 def plan(settings: Settings, dataset: Dataset) -> tuple[Settings, Stream]:
@@ -39,7 +45,7 @@ def plan(settings: Settings, dataset: Dataset) -> tuple[Settings, Stream]:
         class_order=tuple(order),
         num_tasks=len(tasks),
         augment=_augmentations(settings, dataset),
-        gamma=METHODS[settings.method].gamma if settings.gamma is None else settings.gamma,
+        gamma=find_method(settings.method).gamma if settings.gamma is None else settings.gamma,
     )
     return settled, Stream(tasks, train, scored)
 
@@ -104,7 +110,11 @@ def _require_images(
 
 def _augmentations(settings: Settings, dataset: Dataset) -> tuple[str, ...]:
     if settings.augment is None:
-        suits = {"crop": True, "flip": dataset.mirrorable, "paste": METHODS[settings.method].pastes}
+        suits = {
+            "crop": True,
+            "flip": dataset.mirrorable,
+            "paste": find_method(settings.method).pastes,
+        }
         return tuple(name for name in AUGMENTATIONS if suits[name])
     if settings.augment == ("none",):
         return ()

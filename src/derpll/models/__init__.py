@@ -1,6 +1,6 @@
 """The networks."""
 
 from derpll.models.backbones import BACKBONES
-from derpll.models.classifier import Classifier
+from derpll.models.classifier import Classifier, Tail
 
-__all__ = ["BACKBONES", "Classifier"]
+__all__ = ["BACKBONES", "Classifier", "Tail"]

@@ -11,22 +11,23 @@ class Classifier(nn.Module):
     """From N x C x H x W images in [0, 1] to one logit for each class learned so far.
 
     `classes` names the logits in the order learned, and `tasks` groups their positions by the
-    task that brought them.
+    task that brought them. The backbone gives a feature map or a feature vector. If it is a
+    `Sequential`, its children are its stages; otherwise it is a single stage.
     """
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, backbone: nn.Sequential, image_shape: Sequence[int]) -> None:
+    def __init__(self, backbone: nn.Module, image_shape: Sequence[int]) -> None:
         super().__init__()
         self.image_shape = tuple(image_shape)
         self.classes: list[str | int] = []
         self.tasks: list[list[int]] = []
         self.register_buffer("mean", torch.full((image_shape[0], 1, 1), 0.5))
         self.register_buffer("std", torch.full((image_shape[0], 1, 1), 0.25))
-        self.backbone = backbone.eval()
+        self.backbone = backbone if type(backbone) is nn.Sequential else nn.Sequential(backbone)
         with torch.no_grad():
-            width = backbone(torch.zeros(1, *image_shape)).shape[1]
+            width = self.backbone.eval()(torch.zeros(1, *image_shape)).shape[1]
         self.head_weight = nn.Parameter(torch.zeros(0, width))
         self.head_bias = nn.Parameter(torch.zeros(0))
         self.eval()
@@ -40,16 +41,38 @@ class Classifier(nn.Module):
         self.head_bias = nn.Parameter(F.pad(self.head_bias.detach(), (0, len(classes))))
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.backbone(self._normalise(images)).mean((2, 3))
-        return F.linear(features, self.head_weight, self.head_bias)
+        return F.linear(self.trunk(images), self.head_weight, self.head_bias)
+
+    def trunk(self, images: Tensor, without_stages: int = 0) -> Tensor:
+        """What `Tail(self, without_stages)` takes. With every stage, the pooled features."""
+        normalised = (images - self.mean) / self.std
+        if without_stages:
+            return self.backbone[:-without_stages](normalised)
+        return _pooled(self.backbone(normalised))
 
     def describe(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, the pooled features, and the last stage's input averaged to 2x2."""
-        middle = self.backbone[:-1](self._normalise(images))
-        features = self.backbone[-1](middle).mean((2, 3))
-        # MPS pools adaptively only to sizes that divide the input's.
-        layout = F.adaptive_avg_pool2d(middle.cpu(), 2).flatten(1).to(middle.device)
+        layout = self.trunk(images, without_stages=1)
+        features = _pooled(self.backbone[-1](layout))
+        if len(self.backbone) == 1 or layout.ndim != 4:
+            layout = features
+        else:
+            # MPS pools adaptively only to sizes that divide the input's.
+            layout = F.adaptive_avg_pool2d(layout.cpu(), 2).flatten(1).to(layout.device)
         return F.linear(features, self.head_weight, self.head_bias), features, layout
 
-    def _normalise(self, images: Tensor) -> Tensor:
-        return (images - self.mean) / self.std
+
+class Tail(nn.Module):
+    """The head of `model` and the last `stages` before it, on the model's own weights."""
+
+    def __init__(self, model: Classifier, stages: int) -> None:
+        super().__init__()
+        self.stages = model.backbone[-stages:] if stages else nn.Identity()
+        self.head_weight, self.head_bias = model.head_weight, model.head_bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return F.linear(_pooled(self.stages(inputs)), self.head_weight, self.head_bias)
+
+
+def _pooled(features: Tensor) -> Tensor:
+    return features.mean(tuple(range(2, features.ndim))) if features.ndim > 2 else features

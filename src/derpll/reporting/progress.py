@@ -15,6 +15,11 @@ from derpll.events import EpochEnded, Event, Listener, Notice, Progressed, TaskB
 _SECONDS_BETWEEN_LINES = 30
 
 
+def tell(text: str, quiet: bool = False) -> None:
+    if not quiet:
+        print(printable(text), file=sys.stderr, flush=True)
+
+
 @contextmanager
 def show_progress(quiet: bool) -> Iterator[Listener]:
     if quiet:
@@ -108,5 +113,5 @@ class _Lines(_Tracker):
                 self._print(f"{self.label}: {self.activity.share:.0%}, {self.activity.time_left()}")
 
     def _print(self, text: str) -> None:
-        print(printable(text), file=sys.stderr, flush=True)
+        tell(text)
         self._last_line = time.monotonic()

@@ -1,11 +1,10 @@
 """results.csv: one figure a row, each with its protocol, attack, ε and number of images."""
 
-import csv
-import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from derpll.reporting.tables import METRIC_NAMES, Figures
+from derpll.reporting.tables import csv_text
+from derpll.reporting.wording import METRIC_NAMES, Figures
 
 _RUN_COLUMNS = ("dataset", "method", "selector", "seed")
 _COLUMNS = (
@@ -17,14 +16,13 @@ _COLUMNS = (
 
 def results_csv(results: Figures) -> bytes:
     config = results["config"]
-    run = [_inert(config[name]) for name in _RUN_COLUMNS] + [results["split"]]
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(_COLUMNS)
-    for about, figures in _measurements(results):
-        for key, attack, eps in (("clean", "none", 0), ("pgd20", "pgd20", config["eps"])):
-            writer.writerow([*run, *about, attack, eps, figures[key], *figures[f"{key}_interval"]])
-    return text.getvalue().encode(errors="replace")
+    run = [*(config[name] for name in _RUN_COLUMNS), results["split"]]
+    rows = (
+        [*run, *about, attack, eps, figures[key], *figures[f"{key}_interval"]]
+        for about, figures in _measurements(results)
+        for key, attack, eps in (("clean", "none", 0), ("pgd20", "pgd20", config["eps"]))
+    )
+    return csv_text([_COLUMNS, *rows]).encode(errors="replace")
 
 
 def _measurements(results: Figures) -> Iterator[tuple[Sequence[Any], Figures]]:
@@ -32,7 +30,7 @@ def _measurements(results: Figures) -> Iterator[tuple[Sequence[Any], Figures]]:
         for stage in results["stages"]:
             learned, scores = stage["tasks_learned"], stage[protocol]
             for index, score in enumerate(scores["tasks"]):
-                classes = _inert(", ".join(map(str, results["tasks"][index])))
+                classes = ", ".join(map(str, results["tasks"][index]))
                 yield (protocol, "accuracy", learned, index + 1, classes, score["images"]), score
             yield (protocol, "accuracy", learned, "all", "", scores["all"]["images"]), scores["all"]
         old_tasks = results["stages"][-1][protocol]["tasks"][:-1]
@@ -41,9 +39,3 @@ def _measurements(results: Figures) -> Iterator[tuple[Sequence[Any], Figures]]:
             images = final["images"] if over_all else sum(task["images"] for task in old_tasks)
             about = (len(results["tasks"]), "all" if over_all else "old", "", images)
             yield (protocol, measure, *about), final[measure]
-
-
-def _inert(cell: Any) -> Any:
-    """Keep a spreadsheet from running a user's text as a formula."""
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if is_formula else cell

@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Self
 
@@ -50,6 +51,17 @@ class Runtime:
             "threads": torch.get_num_threads(),
         }
 
+    def suited_to(self, model: nn.Module, image_shape: Sequence[int]) -> Self:
+        """This runtime, or the plain one for a model that cannot take the tuned path.
+
+        A user's network may call `view` on a feature map, which channels-last does not allow.
+        """
+        try:
+            self.freeze(deepcopy(model).to(self.device))(self.pixels(torch.zeros(2, *image_shape)))
+        except RuntimeError:
+            return type(self)(self.device, torch.float32)
+        return self
+
     def place(self, model: nn.Module) -> None:
         model.to(self.device, memory_format=self.layout)  # type: ignore[call-overload]
 
@@ -64,6 +76,11 @@ class Runtime:
 
     def freeze(self, model: nn.Module) -> FrozenCopy:
         return FrozenCopy(model, self.dtype, self.layout)
+
+    def wait(self) -> None:
+        """Return once the device has done all that it was given."""
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
 
     @contextmanager
     def isolated(self) -> Iterator[None]:

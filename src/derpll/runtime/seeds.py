@@ -13,10 +13,14 @@ def derive_generator(*key: int | str, device: torch.device | str = "cpu") -> tor
 
 
 @contextmanager
-def seeded(*key: int | str) -> Iterator[None]:
-    """Seed the global CPU generator, which layers draw their weights from, and restore it after."""
-    with torch.random.fork_rng(devices=[]):
+def seeded(*key: int | str, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators, which new layers and dropout draw from, then restore them."""
+    gpus = [device] if device and device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
         torch.default_generator.manual_seed(_hash(key))
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(_hash(key))
         yield
 
 

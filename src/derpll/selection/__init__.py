@@ -1,12 +1,7 @@
 """What to remember of a task."""
 
-from derpll.selection.herding import herding, kernel_herding
-from derpll.selection.pool import Pool, Selector, each_class, random
+from derpll.selection.api import select
+from derpll.selection.pool import Pool, Selector, each_class
+from derpll.selection.registry import SELECTORS, choose_from
 
-SELECTORS: dict[str, Selector] = {
-    "kernel-herding": each_class(kernel_herding),
-    "herding": each_class(herding),
-    "random": each_class(random),
-}
-
-__all__ = ["SELECTORS", "Pool", "Selector"]
+__all__ = ["SELECTORS", "Pool", "Selector", "choose_from", "each_class", "select"]

@@ -1,14 +1,17 @@
 """What a selector is given, and the simplest selector."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import wraps
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from derpll.attacks import PGD, Threat, cross_entropy
+from derpll.config import Recipe
 from derpll.models import Classifier
-from derpll.runtime import Runtime, images_per_pass
+from derpll.runtime import Runtime, derive_generator, images_per_pass
 
 
 class Description(NamedTuple):
@@ -21,20 +24,48 @@ class Description(NamedTuple):
 
 @dataclass(frozen=True)
 class Pool:
-    """The uint8 images to choose from, and the model that has just learned them."""
+    """The images to choose from, uint8 or in [0, 1], and the model that has just learned them.
+
+    Labels are positions of logits. `before` is the model as it was at the start of the task.
+    """
 
     images: Tensor
     labels: Tensor
     model: Classifier
     runtime: Runtime
     generator: torch.Generator
+    recipe: Recipe = field(default_factory=Recipe)
+    before: Classifier | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def chunk_size(self) -> int:
+        return images_per_pass(self.images.shape, self.runtime.device)
+
+    def classes(self) -> list[Tensor]:
+        """The rows of each class."""
+        return [torch.where(self.labels == label)[0] for label in self.labels.unique()]
+
+    def take(self, rows: Tensor) -> Self:
+        return replace(self, images=self.images[rows], labels=self.labels[rows])
+
+    def attacked(self) -> Self:
+        """The pool under the training attack on its model, rounded to uint8."""
+        pgd = PGD.with_steps(Threat(self.recipe.eps), self.recipe.attack_steps)
+        frozen, device = self.runtime.freeze(self.model), self.runtime.device
+        noise = derive_generator(self.generator.initial_seed(), device=device)
+        images = torch.empty_like(self.images, dtype=torch.uint8)
+        for rows in torch.arange(len(self)).split(self.chunk_size):
+            loss = cross_entropy(frozen, self.labels[rows].to(device))
+            points = pgd(loss, self.runtime.pixels(self.images[rows]), noise)
+            images[rows] = points.mul(255).round().to("cpu", torch.uint8)
+        return replace(self, images=images)
+
     @torch.no_grad()
     def describe(self) -> Description:
-        chunks = self.images.split(images_per_pass(self.images.shape, self.runtime.device))
+        chunks = self.images.split(self.chunk_size)
         described = [self.model.describe(self.runtime.pixels(chunk)) for chunk in chunks]
         return Description(*(torch.cat(parts).cpu() for parts in zip(*described, strict=True)))
 
@@ -46,13 +77,11 @@ Selector = Callable[[Pool, int], Tensor]
 def each_class(select: Selector) -> Selector:
     """Run `select` on one class at a time, with a quota that the class can fill."""
 
+    @wraps(select)
     def select_each(pool: Pool, quota: int) -> Tensor:
-        chosen = []
-        for label in pool.labels.unique():
-            (rows,) = torch.where(pool.labels == label)
-            members = replace(pool, images=pool.images[rows], labels=pool.labels[rows])
-            chosen.append(rows[select(members, min(quota, len(rows)))])
-        return torch.cat(chosen)
+        return torch.cat(
+            [rows[select(pool.take(rows), min(quota, len(rows)))] for rows in pool.classes()]
+        )
 
     return select_each
 

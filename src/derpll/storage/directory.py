@@ -1,7 +1,7 @@
 """A learner on disk: its state after the last whole task, and a checkpoint within the next."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
+from torch import nn
 
 from derpll import __version__
 from derpll.config import Recipe
+from derpll.config.plugins import Plugin, find
+from derpll.config.resolve import validate
 from derpll.errors import InputError
 from derpll.events import Checkpoint
 from derpll.learner import Learner
@@ -21,6 +24,10 @@ from derpll.runtime import Runtime, seeded
 from derpll.storage.records import Record, Tensors, damaged
 
 _TRAINING = ("weights", "momenta", "averages")
+
+
+class BackboneNeeded(InputError):
+    """The directory holds the weights of a user's own backbone, and its code was not given."""
 
 
 class ModelDirectory:
@@ -55,13 +62,15 @@ class ModelDirectory:
         self.model.write(description, weights=model.state_dict(), memory=asdict(memory))
         self.checkpoint.remove()
 
-    def open_model(self) -> Classifier:
+    def open_model(self, backbone: str | None = None) -> Classifier:
         description, (weights,) = self.model.read("weights")
-        return self._build(description, weights)
+        return self._build(description, weights, backbone)
+
+    def open_memory(self) -> Memory:
+        return Memory(**self.model.read("memory")[1][0])
 
     def open_learner(self, recipe: Recipe, runtime: Runtime) -> Learner:
-        description, (weights, memory) = self.model.read("weights", "memory")
-        return Learner(self._build(description, weights), Memory(**memory), recipe, runtime)
+        return Learner(self.open_model(recipe.backbone), self.open_memory(), recipe, runtime)
 
     def save_checkpoint(self, task_index: int, checkpoint: Checkpoint) -> None:
         position = {"task_index": task_index, "epochs_done": checkpoint.epochs_done}
@@ -73,11 +82,23 @@ class ModelDirectory:
         position, parts = self.checkpoint.read(*_TRAINING)
         return Checkpoint(position["epochs_done"], *parts)
 
-    def _build(self, description: dict[str, Any], weights: Tensors) -> Classifier:
+    def _build(
+        self, description: dict[str, Any], weights: Tensors, given: str | None
+    ) -> Classifier:
         try:
             shape, backbone = description["image_shape"], description["recipe"]["backbone"]
+            if ":" in backbone and not isinstance(given, Plugin):
+                raise BackboneNeeded(
+                    f"{self.path} has a custom backbone, {backbone!r}, and opening a model never "
+                    "imports code. Give it again, as `backbone` or --backbone."
+                )
+            create = (
+                find("backbone", given, BACKBONES)
+                if given and ":" in backbone
+                else BACKBONES[backbone]
+            )
             with seeded("replaced by the stored weights"):
-                model = Classifier(BACKBONES[backbone](shape[0]), shape)
+                model = Classifier(create(shape[0]), shape)
             for classes in description["tasks"]:
                 model.add_task(classes)
         except (KeyError, TypeError, IndexError, RuntimeError) as error:
@@ -95,10 +116,13 @@ class ModelDirectory:
         return model
 
 
-def load(directory: str | os.PathLike[str]) -> Classifier:
+def load(
+    directory: str | os.PathLike[str], *, backbone: str | Callable[[int], nn.Module] | None = None
+) -> Classifier:
     """The model in `directory`, as of its last whole task: fp32, on the CPU, in eval mode.
 
     It takes N x C x H x W images in [0, 1]. `model.classes` names its logits, in the order learned.
+    A model with your own `backbone` needs that function again.
     """
     stored = ModelDirectory(directory)
     if not stored.model.exists():
@@ -112,4 +136,4 @@ def load(directory: str | os.PathLike[str]) -> Classifier:
         )
     # Weights made in inference mode could never be attacked or trained.
     with torch.inference_mode(False):
-        return stored.open_model()
+        return stored.open_model(None if backbone is None else validate("backbone", backbone))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from derpll.errors import InputError
@@ -35,7 +36,11 @@ class Record:
     def write(self, fields: Mapping[str, Any], **parts: Tensors) -> None:
         listing = {}
         for part, tensors in parts.items():
-            plain = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+            # Copied, since safetensors refuses tensors that share memory, as tied weights do.
+            plain = {
+                name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+                for name, tensor in tensors.items()
+            }
             content = safetensors.torch.save(plain)
             listing[part] = {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
             replace_file(self._part_path(part, listing[part]), content)
@@ -45,18 +50,11 @@ class Record:
 
     def read(self, *parts: str) -> tuple[dict[str, Any], list[Tensors]]:
         """The fields, and the tensors of `parts`."""
+        fields = read_json(self.path)
         try:
-            fields = json.loads(self.path.read_bytes())
-            if (version := fields["format_version"]) > FORMAT_VERSION:
-                raise InputError(
-                    f"{self.path} has format version {version}, and this derpll reads up to "
-                    f"{FORMAT_VERSION}. Upgrade derpll."
-                )
             return fields, [self._read_part(part, fields["parts"][part]) for part in parts]
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-            raise damaged(
-                self.path, f"is cut short or was not written by derpll ({error})"
-            ) from error
+        except (KeyError, TypeError) as error:
+            raise damaged(self.path, f"was not written by derpll ({error})") from error
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)
@@ -86,6 +84,21 @@ class Record:
                 f"match the checksum in {self.path.name}, which is for {entry['bytes']:,} bytes",
             )
         return safetensors.torch.load(content)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file that derpll wrote, in a format that this release knows."""
+    try:
+        fields = json.loads(path.read_bytes())
+        is_newer = (version := fields["format_version"]) > FORMAT_VERSION
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        raise damaged(path, f"is cut short or was not written by derpll ({error})") from error
+    if is_newer:
+        raise InputError(
+            f"{path} has format version {version}, and this derpll reads up to {FORMAT_VERSION}. "
+            "Upgrade derpll."
+        )
+    return fields
 
 
 def damaged(path: Path, cause: str) -> InputError:

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from derpll.attacks import PGD, Threat
 from derpll.config import Recipe
-from derpll.errors import TrainingDiverged
+from derpll.errors import InputError, TrainingDiverged
 from derpll.events import Checkpoint, EpochEnded, Listener, Progressed
-from derpll.objectives import Method, Network, Student
-from derpll.runtime import Runtime, derive_generator
+from derpll.objectives import Losses, Method, Network, Student
+from derpll.runtime import Runtime, derive_generator, seeded
 from derpll.training.averaging import WeightAverage
 from derpll.training.batches import Batches
 
@@ -49,7 +49,7 @@ def train(
         average.restore(checkpoint.averages)
     frozen = runtime.freeze(model)
     pgd = PGD.with_steps(Threat(recipe.eps), recipe.attack_steps)
-    weights = {"distillation": method.gamma if recipe.gamma is None else recipe.gamma}
+    gamma = method.gamma if recipe.gamma is None else recipe.gamma
 
     model.train()
     for epoch in range(checkpoint.epochs_done if checkpoint else 0, recipe.epochs):
@@ -57,19 +57,18 @@ def train(
         noise = derive_generator(*key, "attack", device=runtime.device)
         student = Student(partial(runtime.forward, model), frozen, pgd, noise)
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=runtime.device))
-        for step, batch in enumerate(batches.epoch(*key), start=epoch * len(batches)):
-            optimizer.param_groups[0]["lr"] = recipe.lr * one_cycle((step + 0.5) / steps)
-            frozen.refresh()
-            losses = method.objective(batch, student, teacher)
-            torch.autograd.backward(
-                torch.stack([weights.get(name, 1.0) * loss for name, loss in losses.items()]).sum()
-            )
-            optimizer.step()
-            optimizer.zero_grad()
-            average.update()
-            for name, loss in losses.items():
-                totals[name] += loss.detach()
-            listen(Progressed("training", step + 1, steps))
+        with seeded(*key, "dropout", device=runtime.device):
+            for step, batch in enumerate(batches.epoch(*key), start=epoch * len(batches)):
+                optimizer.param_groups[0]["lr"] = recipe.lr * one_cycle((step + 0.5) / steps)
+                frozen.refresh()
+                losses = method.objective(batch, student, teacher)
+                torch.autograd.backward(_total(losses, gamma, recipe.method))
+                optimizer.step()
+                optimizer.zero_grad()
+                average.update()
+                for name, loss in losses.items():
+                    totals[name] += loss.detach()
+                listen(Progressed("training", step + 1, steps))
         # Read once an epoch: on a GPU, each read waits for the device.
         means = {name: total.item() / len(batches) for name, total in totals.items()}
         _require_finite(model, means, f"epoch {epoch + 1} of task {task_index + 1}", recipe)
@@ -86,18 +85,30 @@ def one_cycle(progress: float) -> float:
     return min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
 
 
+def _total(losses: Losses, gamma: float, method: str) -> Tensor:
+    is_named = isinstance(losses, dict) and len(losses) > 0
+    if not is_named or any(getattr(loss, "ndim", None) != 0 for loss in losses.values()):
+        raise InputError(
+            f"The objective {method} must return a dictionary of scalar tensors, such as "
+            "{'label': loss.mean()}."
+        )
+    terms = [gamma * loss if name == "distillation" else loss for name, loss in losses.items()]
+    return torch.stack(terms).sum()
+
+
 def _momenta(model: nn.Module, optimizer: torch.optim.SGD) -> dict[str, Tensor]:
     return {
         name: optimizer.state[parameter]["momentum_buffer"]
         for name, parameter in model.named_parameters()
+        if parameter in optimizer.state
     }
 
 
 def _restore(model: nn.Module, optimizer: torch.optim.SGD, checkpoint: Checkpoint) -> None:
     model.load_state_dict(checkpoint.weights)
-    for name, parameter in model.named_parameters():
-        momentum = torch.empty_like(parameter).copy_(checkpoint.momenta[name])
-        optimizer.state[parameter]["momentum_buffer"] = momentum
+    for name, momentum in checkpoint.momenta.items():
+        parameter = model.get_parameter(name)
+        optimizer.state[parameter]["momentum_buffer"] = torch.empty_like(parameter).copy_(momentum)
 
 
 def _require_finite(model: nn.Module, losses: dict[str, float], when: str, recipe: Recipe) -> None:

@@ -1,0 +1,95 @@
+"""The report: one self-contained page, and its tables and plots as files of their own."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from derpll import __version__
+from derpll.reporting.comparisons import (
+    comparison_heading,
+    comparison_tables,
+    failures,
+    mean_matrices,
+)
+from derpll.reporting.galleries import Gallery
+from derpll.reporting.plots import comparison_plots, run_plots
+from derpll.reporting.runs import run_conditions, run_heading, run_tables, task_lines
+from derpll.reporting.wording import Figures, conditions, value_text
+
+MARK = ".derpll-report"
+
+# A page is made to be passed on, and these would show where its maker keeps things.
+_PRIVATE = ("data_dir", "out")
+
+
+@dataclass(frozen=True)
+class Section:
+    """One directory: a comparison's `summary` and its runs by name, or a single run."""
+
+    title: str
+    summary: Figures | None
+    runs: dict[str, dict[str, Any]]
+    galleries: list[Gallery]
+
+
+def report_files(sections: Sequence[Section]) -> dict[str, bytes]:
+    """The content of each file, by its path within the report's folder."""
+    parts = [_contents(section) for section in sections]
+    files = {}
+    for number, part in enumerate(parts, start=1):
+        prefix = f"{number}-" if len(parts) > 1 else ""
+        for plot in part["plots"]:
+            files[f"plots/{prefix}{plot.name}.pdf"] = plot.pdf
+        for table in (*part["tables"], *part["matrices"]):
+            # Away from the page, a table must carry its own conditions.
+            alone = replace(table, title=f"{table.title.rstrip('.')}. {part['conditions']}")
+            forms = {"csv": alone.csv(), "md": alone.markdown(), "tex": alone.latex()}
+            for suffix, text in forms.items():
+                files[f"tables/{prefix}{table.name}.{suffix}"] = text.encode(errors="replace")
+    environment = Environment(
+        loader=PackageLoader("derpll.reporting", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    page = environment.get_template("page.html").render(parts=parts, version=__version__)
+    return files | {"report.html": page.encode(errors="replace")}
+
+
+def _contents(section: Section) -> dict[str, Any]:
+    if (summary := section.summary) is None:
+        results = _without_paths(*section.runs.values())
+        measured, config = run_conditions(results), results["config"]
+        heading, notes, tables = run_heading(results), task_lines(results), run_tables(results)
+        plots, matrices = run_plots(results, measured), []
+    else:
+        summary = _without_paths(summary)
+        measured, config = conditions(*summary["rows"]), summary["config"]
+        heading, notes = comparison_heading(summary), failures(summary)
+        tables, matrices = comparison_tables(summary), mean_matrices(summary)
+        plots = comparison_plots(summary, measured)
+    return {
+        "title": section.title,
+        "heading": heading,
+        "conditions": f"Accuracy in percent, clean and under {measured}.",
+        "notes": notes,
+        "tables": tables,
+        "plots": plots,
+        "matrices": matrices,
+        "galleries": section.galleries,
+        "is_comparison": summary is not None,
+        "config": {name: value_text(name, value) for name, value in config.items()},
+    }
+
+
+def _without_paths(figures: Figures) -> Figures:
+    config = {name: value for name, value in figures["config"].items() if name not in _PRIVATE}
+    if "dataset" in config:
+        config["dataset"] = PurePath(config["dataset"]).name
+    return {**figures, "config": config}
