@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import PLAIN, RECIPE, same_tensors
+from conftest import PLAIN, RECIPE
 from torch import nn
 
 from derpll.events import EpochEnded
@@ -35,4 +35,4 @@ def test_only_later_tasks_end_on_an_average(averaging, kept, sample):
 
     for classes, is_last_step in zip((["Bag", "Coat"], ["Dress"]), kept, strict=True):
         learner.learn(sample.train.only(classes), remember)
-        assert same_tensors(learner.model.state_dict(), last_step) == is_last_step
+        assert torch.equal(learner.model.head_weight, last_step["head_weight"]) == is_last_step

@@ -110,7 +110,7 @@ def test_influence_scores_match_those_from_the_exact_inverse():
     everything, coreset = torch.arange(30), torch.arange(10)
     examples = problem.examples(coreset)
     theta = problem.train(examples, 1 / 10)[0].detach()
-    hessian = torch.func.hessian(lambda t: problem.losses(t, examples).mean())(theta)
+    hessian = torch.autograd.functional.hessian(lambda t: problem.losses(t, examples).mean(), theta)
     gradients = torch.func.jacrev(problem.losses)(theta, problem.examples(everything))
     inverse = torch.linalg.inv(hessian + influence.DAMPING * torch.eye(len(theta)))
     expected = gradients @ inverse @ gradients.mean(0)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import joblib
@@ -18,7 +19,6 @@ from derpll.experiments.summary import spread
 from derpll.learner import Learner
 from derpll.reporting import comparison_text
 from derpll.reporting.paper import PUBLISHED, paper_tables
-from derpll.training import Batches
 
 
 @pytest.fixture
@@ -120,12 +120,11 @@ def test_differences_are_paired_by_seed_and_change_one_setting(compare):
     ],
 )
 def test_a_shared_first_task_is_trained_once_and_changes_no_result(
-    axes, first_tasks, compare, run_tiny, tmp_path, monkeypatch
+    axes, first_tasks, compare, run_tiny, tmp_path
 ):
-    epochs, deal = [], Batches.epoch
-    monkeypatch.setattr(Batches, "epoch", lambda self, *key: epochs.append(key) or deal(self, *key))
     summary = compare(seeds=1, epochs=1, **axes)
-    assert epochs.count((0, 0, 0)) == first_tasks
+    trained = [read(summary, cell, "results")["epochs"][0]["task"] for cell in summary["cells"]]
+    assert trained.count(1) == first_tasks
     for number, cell in enumerate(summary["cells"]):
         run_tiny(out=tmp_path / str(number), epochs=1, **cell["settings"])
         alone = json.loads((tmp_path / str(number) / "model.json").read_text())
@@ -149,7 +148,7 @@ def test_a_failed_cell_stops_no_other_and_the_command_exits_with_1(tiny, capsys)
     assert stop.value.code == 1
     assert out.count("Training diverged") == 2
     assert ["0.05", "2"] in [line.split()[:2] for line in out.splitlines()]
-    assert err.index("The rest take about 0:00:") < err.index("[1/4]")
+    assert err.index("They take about 0:00:") < err.index("[1/4]")
 
 
 def test_cells_run_in_other_processes_and_survive_the_death_of_one(compare, tmp_path):
@@ -201,6 +200,8 @@ def test_the_papers_experiments_share_their_cells(tiny):
     sweep = derpll.reproduce("gamma", **settings)
     assert (len(figure["rows"]), sweep["axes"]) == (6, {"gamma": [0.001, 0.01, 0.1, 1]})
     assert len(list(Path(tiny["out"], "cells").iterdir())) == 6 + 3
+    page = derpll.report(tiny["out"]).read_text(encoding="utf-8")
+    assert re.findall("<h1>(.*)</h1>", page) == ["table1", "figure1", "gamma"]
 
 
 def test_table_1_sets_the_papers_figures_beside_the_task_aware_ones():
@@ -214,7 +215,7 @@ def test_table_1_sets_the_papers_figures_beside_the_task_aware_ones():
     config = {"dataset": "cifar10", "num_tasks": 5, "preset": "quick"}
     incremental, aware = paper_tables({"config": config, "rows": rows})
     assert {row[2] for row in incremental.rows[1:]} == {"ours"}
-    assert "quick scale" in aware.title
+    assert "preset quick" in aware.title
     assert [(row[1], row[2], row[-1]) for row in aware.rows[-6:]] == [
         ("random", "ours", "1.0/0.5"),
         ("random", "paper", "76.7/60.7"),
@@ -223,3 +224,21 @@ def test_table_1_sets_the_papers_figures_beside_the_task_aware_ones():
         ("bilevel-paper", "ours", "1.0/0.5"),
         ("bilevel-paper", "paper", "80.2/63.7"),
     ]
+
+
+def test_a_config_file_may_count_the_seeds_and_a_flag_overrides_it(tmp_path):
+    (tmp_path / "grid.toml").write_text("seeds = 2")
+    assert Grid.resolve({}, tmp_path / "grid.toml").seeds == [0, 1]
+    assert Grid.resolve({"seed": 7}, tmp_path / "grid.toml").seeds == [7]
+
+
+def test_runs_and_comparisons_keep_out_of_each_others_directories(
+    compare, run_tiny, tiny, tmp_path
+):
+    compare(seeds=1)
+    run_tiny(out=tmp_path / "single")
+    for call in (run_tiny, lambda: derpll.load(tiny["out"])):
+        with pytest.raises(derpll.InputError, match="holds a comparison"):
+            call()
+    with pytest.raises(derpll.InputError, match="holds a single run"):
+        compare(out=tmp_path / "single")

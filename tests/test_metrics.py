@@ -40,3 +40,8 @@ def test_paired_intervals_cover_the_truth_95_times_in_100():
         _, low, high = metrics.backward_transfer(history)
         covered += low <= -0.2 <= high
     assert 930 <= covered <= 970
+
+
+def test_images_that_all_agree_still_leave_doubt():
+    wrong = torch.zeros(20, dtype=torch.bool)
+    assert metrics.task_average([[wrong]]) == pytest.approx(metrics.accuracy(wrong))

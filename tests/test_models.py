@@ -27,3 +27,15 @@ def test_the_head_has_a_logit_for_each_class_learned_and_keeps_the_old_ones(shap
     torch.testing.assert_close(model(images)[:, :2], before)
     torch.testing.assert_close(model.describe(images)[0], model(images))
     assert (model.classes, model.tasks) == (["a", "b", 17], [[0, 1], [2]])
+
+
+@pytest.mark.parametrize("images", [torch.zeros(2, 3, 8, 8).byte(), torch.zeros(2, 1, 8, 8)])
+def test_images_that_would_be_misread_are_refused(images):
+    with pytest.raises(ValueError, match=r"floats in \[0, 1\], N x 3"):
+        Classifier(BACKBONES["small"](3), (3, 8, 8))(images)
+
+
+def test_the_model_can_be_exported(trained, unseen):
+    images = unseen[0][:2]
+    exported = torch.export.export(trained.model, (images,)).module()
+    torch.testing.assert_close(exported(images), trained.model(images))

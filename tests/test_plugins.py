@@ -104,6 +104,7 @@ def test_no_file_makes_derpll_import_anything(run_tiny, tiny, tmp_path, monkeypa
         ({"selector": "nowhere:pick"}, "Cannot import the selector"),
         ({"selector": "examples.own_selector:typo"}, "no attribute 'typo'"),
         ({"method": "math:pi"}, "not a function"),
+        ({"backbone": nn.Conv2d(3, 3, 3)}, "already built"),
         ({"backbone": lambda channels: None}, "must return an nn.Module"),
         ({"method": lambda batch, student, teacher: student(batch.images).sum()}, "dictionary"),
         ({"selector": lambda pool, quota: torch.arange(quota)}, "each_class"),

@@ -48,7 +48,7 @@ def test_every_method_learns_the_newest_task(method, run_tiny):
 
 
 def test_the_paper_preset_runs(run_tiny, tiny):
-    results = run_tiny(preset="paper", epochs=1, batch_size=48)
+    results = run_tiny(preset="paper", epochs=1, batch_size=48, selection_rounds=2)
     assert (results["config"]["gamma"], results["config"]["attack_steps"]) == (0.1, 10)
     assert sum(p.numel() for p in derpll.load(tiny["out"]).parameters()) == 11_168_832 + 4 * 513
 
@@ -84,7 +84,7 @@ def test_the_table_has_a_row_for_each_stage_under_each_protocol(run_tiny):
     results = run_tiny()
     text = results_text(results)
     assert "clean/PGD-20 at L∞ ε = 8/255, on 32 test images" in text
-    for protocol, section in zip(results["final"], text.split("Task-aware"), strict=True):
+    for protocol, section in zip(results["final"], text.split("Task-aware:"), strict=True):
         last = results["stages"][1][protocol]
         cells = [f"{s['clean']:.1f}/{s['pgd20']:.1f}" for s in (*last["tasks"], last["all"])]
         assert ["2", *cells] in [line.split() for line in section.splitlines()]
@@ -130,3 +130,38 @@ def test_a_misspelling_gets_the_nearest_name_and_leaves_nothing_behind(
     with pytest.raises(derpll.InputError, match=f"Did you mean '{hint}'"):
         run_tiny(**change)
     assert not Path(tiny["out"]).exists()
+
+
+def test_a_task_of_one_batch_is_learned_under_the_default_settings(tmp_path):
+    np.savez(tmp_path / "few.npz", **blobs((0, 1), train=40, test=20))
+    results = derpll.run(dataset=tmp_path / "few.npz", out=tmp_path / "run", quiet=True)
+    assert results["final"]["class_incremental"]["pgd20"] > 95
+
+
+def test_divergence_in_the_last_step_is_not_saved_as_a_model(run_tiny, tiny, monkeypatch):
+    rates = iter([1.0, 1e38])
+    monkeypatch.setattr("derpll.training.loop.one_cycle", lambda progress: next(rates))
+    with pytest.raises(derpll.TrainingDiverged, match="logits overflowed"):
+        run_tiny(epochs=2, batch_size=128)
+    assert not Path(tiny["out"], "model.json").exists()
+
+
+@pytest.mark.parametrize("classes", [(0, 1, 2, 3), ("ant", "bee", "cat", "dog")])
+def test_the_data_sets_own_numbers_are_not_scored_as_positions(classes, run_tiny, tiny):
+    arrays = blobs(classes)
+    np.savez(tiny["dataset"], **arrays)
+    run_tiny(class_order=classes[::-1], epochs=15)
+    model, images = derpll.load(tiny["out"]), arrays["x_test"].transpose(0, 3, 1, 2)
+    numbers = np.arange(32) % 4
+    for call in (derpll.evaluate, derpll.select):
+        with pytest.raises(derpll.InputError, match="own numbering"):
+            call(model, images, numbers)
+    assert derpll.evaluate(model, images, 3 - numbers).clean > 0.9
+    assert derpll.evaluate(model, images, arrays["y_test"].astype(str)).clean > 0.9
+
+
+def test_a_class_without_test_images_is_pointed_out(tiny, capsys):
+    arrays = blobs()
+    np.savez(tiny["dataset"], **arrays | {"y_test": arrays["y_test"].clip(max=2)})
+    derpll.run(**tiny)
+    assert "No figure covers 3" in capsys.readouterr().err

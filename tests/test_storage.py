@@ -69,7 +69,8 @@ def test_a_damaged_file_is_named(part, harm, stored, trained):
     [
         (lambda manifest: manifest.update(format_version=2), "format version 2.*Upgrade"),
         (lambda manifest: manifest["recipe"].update(backbone="resnet18"), "another network"),
-        (lambda manifest: manifest["recipe"].update(backbone="os:getcwd"), "no model that derpll"),
+        (lambda manifest: manifest["recipe"].update(backbone="os:getcwd"), "never imports code"),
+        (lambda manifest: manifest["recipe"].update(backbone="large"), "no model that derpll"),
         (lambda manifest: manifest["tasks"].pop(), "another network"),
         (lambda manifest: manifest.pop("parts"), "not written by derpll"),
     ],

@@ -3,13 +3,14 @@
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import Field, fields
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypedDict, Unpack
 
-from cyclopts import App, CycloptsError, Group, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter, UnusedCliTokensError
 
 import derpll
 from derpll.config import Recipe, Selection, Settings, split_commas
+from derpll.config.presets import PRESETS, SELECTOR_DEFAULTS
 from derpll.errors import InputError, TrainingDiverged, printable
 
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
@@ -27,14 +28,27 @@ app = App(
 )
 
 
-def _flags(text: Any) -> Any:
+def _flags(text: Any, **helps: str) -> Any:
     """A flag stays text, so that `resolve` checks it exactly as it checks any other setting."""
     flags = {}
     for setting in fields(Settings):
         groups = ((Selection, _SELECTION), (Recipe, _RECIPE), (Settings, _STREAM))
         group = next(group for kind, group in groups if hasattr(kind, setting.name))
-        flags[setting.name] = Annotated[text, Parameter(**setting.metadata, group=group)]
+        about = {**setting.metadata, "help": helps.get(setting.name) or _help(setting)}
+        flags[setting.name] = Annotated[text, Parameter(**about, group=group)]
     return TypedDict("Flags", flags, total=False)  # type: ignore[operator]
+
+
+def _help(setting: Field[Any]) -> str:
+    text, default = setting.metadata["help"], "8/255" if setting.name == "eps" else setting.default
+    if "Default" in text:
+        return text
+    own = [
+        f" ({name}: {values[setting.name]})"
+        for name, values in (PRESETS | SELECTOR_DEFAULTS).items()
+        if setting.name in values
+    ]
+    return f"{text} Default: {default}{''.join(own)}."
 
 
 if TYPE_CHECKING:
@@ -42,8 +56,19 @@ if TYPE_CHECKING:
     class _Flags(TypedDict): ...
 
     _GridFlags = _Flags
+    _PaperFlags = _Flags
 else:
-    _Flags, _GridFlags = _flags(str), _flags(list[str])
+    _Flags = _flags(str)
+    _GridFlags = _flags(list[str], out="Holds every cell. Default: runs/comparison.")
+    _PaperFlags = _flags(
+        list[str],
+        out="Holds every cell. Default: runs/paper.",
+        dataset="Default: cifar10, downloaded unless you give --data-dir.",
+        preset="quick or paper. Default: quick.",
+        method="Default: derpll.",
+        averaging="Default: 0.",
+        **dict.fromkeys(("selector", "memory", "gamma"), "Default: the experiment's."),
+    )
 
 _Config = Annotated[
     str | None, Parameter(metavar="FILE", help="A TOML file of settings.", group=_OTHER)
@@ -54,7 +79,7 @@ _Seeds = Annotated[
     str | None, Parameter(metavar="N", help="How many seeds, from 0 up. Default: 3.", group=_STREAM)
 ]
 _Jobs = Annotated[
-    str | None, Parameter(metavar="N", help="How many runs go at once. Default: 1.", group=_OTHER)
+    str | None, Parameter(metavar="N", help="How many cells run at once. Default: 1.", group=_OTHER)
 ]
 
 
@@ -91,7 +116,7 @@ def compare(
 
     Commas give a flag several values: --selector random,bilevel --memory 20,100.
     A flag that takes a list is repeated instead: --augment crop --augment crop,flip.
-    Finished runs in --out are never run again.
+    Finished cells in --out are never run again.
     """
     grid = _grid(flags)
     _show(derpll.compare(seeds=seeds, jobs=jobs, config=config, quiet=quiet, **grid), as_json)
@@ -107,7 +132,7 @@ def reproduce(
     config: _Config = None,
     as_json: _Json = False,
     quiet: _Quiet = False,
-    **flags: Unpack[_GridFlags],
+    **flags: Unpack[_PaperFlags],
 ) -> None:
     """Run one of the paper's experiments on CIFAR-10.
 
@@ -156,6 +181,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
         command(*bound.args, **bound.kwargs)
+    except UnusedCliTokensError as error:
+        _stop(f"error: {error} Put a flag before each value, as in --dataset NAME.", _BAD_INPUT)
     except (CycloptsError, InputError, TrainingDiverged) as error:
         _stop(f"error: {error}", _BAD_INPUT)
     except OSError as error:

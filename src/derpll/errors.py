@@ -21,7 +21,8 @@ def unknown(kind: str, name: str, known: Collection[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest one that is."""
     message = f"Unknown {kind} {name!r}."
     spellings = {choice.lower(): choice for choice in known}
-    if nearest := get_close_matches(name.lower(), spellings, n=1):
+    # One number is no misspelling of another.
+    if nearest := [] if name.isdecimal() else get_close_matches(name.lower(), spellings, n=1):
         message += f" Did you mean {spellings[nearest[0]]!r}?"
     if not nearest or len(known) <= _MOST_CHOICES_LISTED:
         message += f" Choose from: {', '.join(known)}."

@@ -1,7 +1,8 @@
 """A grid: settings of which some have several values."""
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -32,23 +33,20 @@ class Grid:
         defaults: Mapping[str, Any] = {},
     ) -> Self:
         """`seeds` is a count, from 0 up; the setting `seed` names them instead."""
-        given = gather(defaults, None, _values) | gather(flags, config, _values)
-        named = given.pop("seed", None)
-        if named and seeds is not None:
-            raise InputError("Give either seeds, which counts them, or seed, which names them.")
-        if seeds is not None and not (str(seeds).isdecimal() and int(seeds) > 0):
-            raise InputError(f"seeds cannot be {seeds!r}: give how many. To name them, use seed.")
+        in_file = gather({}, config, _values)
+        in_flags = gather({**flags} if seeds is None else {**flags, "seeds": seeds}, None, _values)
+        named = _seeds(in_flags), _seeds(in_file), range(_USUAL_SEEDS)
+        chosen = next(filter(None, named))
+        given = gather(defaults, None, _values) | in_file | in_flags
         order = dict.fromkeys(name for name in (*_LEADING, *given) if name in given)
         axes = {name: given[name] for name in order if len(given[name]) > 1}
-        count = len(named) if named else int(seeds or _USUAL_SEEDS)
-        for values in axes.values():
-            count *= len(values)
+        count = math.prod(map(len, (chosen, *axes.values())))
         if count > _MOST_CELLS:
             raise InputError(
                 f"The grid has {count:,} cells. Split it into {_MOST_CELLS:,} at most."
             )
         fixed = {name: values[0] for name, values in given.items() if name not in axes}
-        return cls(fixed, axes, named or list(range(int(seeds or _USUAL_SEEDS))))
+        return cls(fixed, axes, list(chosen))
 
     def points(self) -> list[dict[str, Any]]:
         """Each combination of the axes' values."""
@@ -58,7 +56,18 @@ class Grid:
         return settle({**self.fixed, **point, "seed": seed})
 
 
-def _values(name: str, given: Any) -> list[Any]:
+def _seeds(given: dict[str, Any]) -> Sequence[int]:
+    """Take the seeds out of `given`."""
+    if "seed" in given and "seeds" in given:
+        raise InputError("Give either seeds, which counts them, or seed, which names them.")
+    return given.pop("seed", None) or given.pop("seeds", ())
+
+
+def _values(name: str, given: Any) -> Sequence[Any]:
+    if name == "seeds":
+        if not (str(given).isdecimal() and 0 < int(given) < 2**63):
+            raise InputError(f"seeds cannot be {given!r}: give how many. To name them, use seed.")
+        return range(int(given))
     values = [validate(name, value) for value in _split(name, given)]
     if not values:
         raise InputError(f"{name} has no value. Give it one, or leave it out.")

@@ -30,6 +30,11 @@ class Plugin(str):
     @classmethod
     def of(cls, setting: str, given: str | Callable[..., Any]) -> Self:
         function = _imported(setting, given) if isinstance(given, str) else given
+        if hasattr(function, "state_dict") and not isinstance(function, type):
+            raise InputError(
+                f"The {setting} is a network that is already built. Give a function that builds "
+                "it from the number of channels."
+            )
         named = function.func if isinstance(function, partial) else function
         name = getattr(named, "__name__", type(named).__name__)
         plugin = cls(given if isinstance(given, str) else f"{named.__module__}:{name}")

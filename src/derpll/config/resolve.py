@@ -61,6 +61,9 @@ def validate(name: str, value: Any) -> Any:
         )
     except ValidationError as error:
         problem = error.errors()[0]["msg"].replace("Input should", "it should")
+        problem = problem.removesuffix(", unable to parse string as an integer")
+        if "," in str(value):
+            problem += ". Only `derpll compare` takes several values"
         raise InputError(f"{name} cannot be {value!r}: {problem}.") from None
 
 

@@ -75,6 +75,10 @@ def backward_transfer(history: History) -> Estimate | None:
 def _mean_over_tasks(values: Sequence[Tensor], floor: float = -1.0) -> Estimate:
     """The mean of each task's mean, with a normal interval. Differences stay paired by image."""
     mean = sum(task.mean().item() for task in values) / len(values)
-    variance = sum(task.var(correction=0).item() / len(task) for task in values)
+    # Images that all agree show no variance. The floor gives them the reach of Wilson's interval.
+    variance = sum(
+        max(task.var(correction=0).item() / len(task), (_Z / (len(task) + _Z**2)) ** 2)
+        for task in values
+    )
     reach = _Z * math.sqrt(variance) / len(values)
     return Estimate(mean, max(mean - reach, floor), min(mean + reach, 1.0))

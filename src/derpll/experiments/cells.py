@@ -22,6 +22,8 @@ from derpll.reporting import label
 from derpll.runtime import Runtime
 from derpll.storage import read_json
 
+REWRITE = "Delete it and give its command again, which rewrites it without training."
+
 # What the time of one step depends on.
 _PACE = ("dataset", "method", "backbone", "attack_steps", "batch_size", "replay_size", "precision")
 
@@ -42,7 +44,7 @@ class Cell:
         return (self.directory / "results.json").exists()
 
     def results(self) -> dict[str, Any]:
-        return read_json(self.directory / "results.json")
+        return read_json(self.directory / "results.json", REWRITE)
 
 
 def plan_cells(grid: Grid, out: Path, listen: Listener) -> list[Cell]:

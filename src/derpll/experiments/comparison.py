@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,6 @@ from derpll.experiments.summary import summarise_grid
 from derpll.experiments.workers import run_cells
 from derpll.reporting import show_progress, tell
 from derpll.storage import ModelDirectory, replace_file
-
-SUMMARY_FILE = "comparison.json"
 
 
 def compare(
@@ -42,37 +40,43 @@ def compare(
 
 
 def run_grid(
-    grid: Grid, jobs: int | str | None, quiet: bool, about: Mapping[str, Any] = {}
+    grid: Grid, jobs: int | str | None, quiet: bool, experiment: str | None = None
 ) -> dict[str, Any]:
     if jobs is not None and not (str(jobs).isdecimal() and int(jobs) > 0):
         raise InputError(f"jobs cannot be {jobs!r}: give how many cells may run at once.")
     directory = ModelDirectory(grid.fixed["out"])
-    _require_ours(directory.path)
+    summary_file = directory.path / f"{experiment or 'comparison'}.json"
+    _require_ours(summary_file)
     with show_progress(quiet) as listen:
         cells = plan_cells(grid, directory.path, listen)
     with directory.writing():
+        (directory.path / "cells").mkdir(exist_ok=True)
         pending = _fresh_first_tasks_first([cell for cell in cells if not cell.is_finished()])
-        status = f"{len(cells)} runs in {directory.path}, {len(cells) - len(pending)} finished."
+        status = f"{directory.path}: {len(pending)} of {len(cells)} cells are left to run."
         if pending and not quiet:
             seconds = estimate_seconds(pending)
-            status += f" The rest take about {timedelta(seconds=round(seconds))} on one device."
+            status += f" They take about {timedelta(seconds=round(seconds))} on one device."
         tell(status, quiet)
         started = time.perf_counter()
         errors = run_cells(pending, directory.path, None if jobs is None else int(jobs), quiet)
         if pending:
             tell(f"That took {timedelta(seconds=round(time.perf_counter() - started))}.", quiet)
-        summary = summarise_grid(grid, cells, errors) | {"out": str(directory.path), **about}
+        summary = summarise_grid(grid, cells, errors) | {
+            "out": str(directory.path),
+            "experiment": experiment,
+        }
         text = json.dumps(summary, indent=2)
-        replace_file(directory.path / SUMMARY_FILE, text.encode() + b"\n")
+        replace_file(summary_file, text.encode() + b"\n")
     return json.loads(text)
 
 
-def _require_ours(directory: Path) -> None:
+def _require_ours(summary_file: Path) -> None:
+    directory = summary_file.parent
     if (directory / "run.json").exists():
         raise InputError(f"{directory} holds a single run. Give a comparison its own --out.")
-    if (directory / SUMMARY_FILE).exists() and not (directory / "cells").is_dir():
+    if summary_file.exists() and not (directory / "cells").is_dir():
         raise InputError(
-            f"{directory} has a {SUMMARY_FILE} but no cells, so it is not a comparison to "
+            f"{directory} has a {summary_file.name} but no cells, so it is not a comparison to "
             "continue. Use another --out."
         )
 

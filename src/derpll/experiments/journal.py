@@ -47,6 +47,8 @@ class Journal:
         """The journal in `directory`, or a blank one if a new run would overwrite nothing there."""
         record = Record(directory / "run.json")
         if not record.exists():
+            if (directory / "cells").is_dir():
+                raise InputError(f"{directory} holds a comparison. Give a run its own --out.")
             if taken := [name for name in _OUTPUTS if (directory / name).exists()]:
                 raise InputError(
                     f"{directory} has a {taken[0]} but no run.json, so it is not a run to "

@@ -30,4 +30,4 @@ def reproduce(
     """Run `table1`, `figure1` or `gamma`. The rest is as for `compare`; a flag changes the grid."""
     defaults = _COMMON | choose("experiment", experiment, EXPERIMENTS)
     grid = Grid.resolve(flags, config, seeds, defaults)
-    return run_grid(grid, jobs, quiet, about={"experiment": experiment})
+    return run_grid(grid, jobs, quiet, experiment)

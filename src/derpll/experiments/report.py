@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from derpll.attacks import PGD, Threat, cross_entropy
 from derpll.config.resolve import validate
 from derpll.errors import InputError
-from derpll.experiments.comparison import SUMMARY_FILE
+from derpll.experiments.cells import REWRITE
+from derpll.experiments.paper import EXPERIMENTS
 from derpll.memory import Memory
 from derpll.models import Classifier
 from derpll.reporting import label, tensorboard_log
@@ -51,7 +52,7 @@ def report(
         raise InputError(f"{folder} exists and is not a report. Give a new or empty --out.")
     log = tensorboard_log() if tensorboard else None
     given = None if backbone is None else validate("backbone", backbone)
-    sections = [_section(path, given) for path in paths]
+    sections = [section for path in paths for section in _sections(path, given)]
     with _blaming(*paths):
         files = report_files(sections)
     _write(folder, files)
@@ -61,33 +62,40 @@ def report(
     return folder / "report.html"
 
 
-def _section(path: Path, backbone: str | None) -> Section:
+def _sections(path: Path, backbone: str | None) -> list[Section]:
     title = path.resolve().name
     with _blaming(path):
         if (path / "results.json").exists():
-            results = read_json(path / "results.json")
-            return Section(title, None, {title: results}, _galleries(path, results, backbone))
-        if not (path / SUMMARY_FILE).exists():
+            results = _read(path / "results.json")
+            return [Section(title, None, {title: results}, _galleries(path, results, backbone))]
+        files = [path / f"{name}.json" for name in ("comparison", *EXPERIMENTS)]
+        if not (summaries := [_read(file) for file in files if file.exists()]):
             raise InputError(
-                f"{path} has no results.json or {SUMMARY_FILE}. Name the directory of a finished "
+                f"{path} has no results.json or comparison.json. Name the directory of a finished "
                 "run or comparison; to finish one, give its command again."
             )
-        summary = read_json(path / SUMMARY_FILE)
-        if not summary["rows"]:
-            raise InputError(f"Every run in {path} failed, so there is nothing to report.")
-        runs, galleries = {}, []
-        for cell in filter(lambda cell: not cell["error"], summary["cells"]):
+        return [
+            _comparison(path, each["experiment"] or title, each, backbone) for each in summaries
+        ]
+
+
+def _comparison(path: Path, title: str, summary: dict[str, Any], backbone: str | None) -> Section:
+    if not summary["rows"]:
+        raise InputError(f"Every cell in {path} failed, so there is nothing to report.")
+    shown = [(row["settings"], row["seeds"][0]) for row in summary["rows"][:_MOST_GALLERY_ROWS]]
+    runs, galleries = {}, []
+    for cell in summary["cells"]:
+        if not cell["error"]:
             name = label(cell["settings"] | {"seed": cell["seed"]})
             directory = path / "cells" / Path(cell["directory"]).name
-            runs[name] = read_json(directory / "results.json")
-            if {"settings": cell["settings"], "seed": cell["seed"]} in _shown(summary):
+            runs[name] = _read(directory / "results.json")
+            if (cell["settings"], cell["seed"]) in shown:
                 galleries += _galleries(directory, runs[name], backbone, f", {name}")
-        return Section(title, summary, runs, galleries)
+    return Section(title, summary, runs, galleries)
 
 
-def _shown(summary: dict[str, Any]) -> list[dict[str, Any]]:
-    rows = summary["rows"][:_MOST_GALLERY_ROWS]
-    return [{"settings": row["settings"], "seed": row["seeds"][0]} for row in rows]
+def _read(path: Path) -> dict[str, Any]:
+    return read_json(path, remedy=REWRITE)
 
 
 def _galleries(

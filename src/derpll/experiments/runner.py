@@ -81,6 +81,8 @@ def _run(settings: Settings, listen: Listener, first_tasks: Path | None) -> dict
     started = time.perf_counter()
     dataset = open_dataset(settings.dataset, settings.data_dir, listen)
     settings, stream = plan(settings, dataset)
+    if unscored := stream.unscored_classes():
+        listen(Notice(f"No figure covers {', '.join(map(repr, unscored))}: no images to score."))
     fingerprint = dataset.fingerprint()
     if any(isinstance(getattr(settings, name), Plugin) for name in PLUGGABLE):
         Rehearsal(settings, stream, choose_runtime(settings, stream, {}))
@@ -127,6 +129,8 @@ class _Run:
             raise damaged(self.directory.model.path, "is missing or out of step with run.json")
         if scored == len(lessons):
             self.listen(Notice("This run is complete: nothing is trained again."))
+        elif learned := len(self.learner.model.tasks):
+            self.listen(Notice(f"Continuing with {learned} of {len(lessons)} tasks learned."))
         for index in range(scored, len(lessons)):
             self.listen(TaskBegan(index, len(lessons)))
             if index == len(self.learner.model.tasks):
@@ -156,8 +160,9 @@ class _Run:
         key = first_task_key(self.journal.identity, classes)
         place = self.first_tasks / key if self.first_tasks and index == 0 else None
         with shared_first_task(place) if place else nullcontext() as shared:
-            checkpoint = shared.open_checkpoint(index) if shared else None
-            if checkpoint := checkpoint or self.directory.open_checkpoint(index):
+            if checkpoint := shared.open_checkpoint(index) if shared else None:
+                self.listen(Notice("Task 1 is already trained, by another cell."))
+            elif checkpoint := self.directory.open_checkpoint(index):
                 self.listen(
                     Notice(f"Continuing task {index + 1} after epoch {checkpoint.epochs_done}.")
                 )

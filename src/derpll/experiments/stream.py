@@ -24,6 +24,10 @@ class Stream:
     train: ImageSet
     scored: ImageSet
 
+    def unscored_classes(self) -> list[ClassName]:
+        sizes = zip(self.scored.classes, self.scored.class_sizes(), strict=True)
+        return [name for name, size in sizes if not size]
+
     def lessons(self, method: str) -> list[list[ClassName]]:
         """The classes of each call to `Learner.learn`."""
         if find_method(method).all_at_once:

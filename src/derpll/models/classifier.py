@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from derpll.errors import InputError
+
 
 class Classifier(nn.Module):
     """From N x C x H x W images in [0, 1] to one logit for each class learned so far.
@@ -45,6 +47,11 @@ class Classifier(nn.Module):
 
     def trunk(self, images: Tensor, without_stages: int = 0) -> Tensor:
         """What `Tail(self, without_stages)` takes. With every stage, the pooled features."""
+        if not images.is_floating_point() or images.shape[-3:-2] != self.image_shape[:1]:
+            raise InputError(
+                f"The model takes floats in [0, 1], N x {self.image_shape[0]} x H x W, and got "
+                f"{images.dtype}, {tuple(images.shape)}. Divide uint8 by 255; put channels first."
+            )
         normalised = (images - self.mean) / self.std
         if without_stages:
             return self.backbone[:-without_stages](normalised)

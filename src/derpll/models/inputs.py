@@ -1,5 +1,7 @@
 """Check the images and labels that a caller passes with a model."""
 
+import math
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,8 @@ from torch import Tensor, nn
 
 from derpll.errors import InputError, choose
 from derpll.models.classifier import Classifier
+
+_LABELS_CHECKED = 128
 
 
 def checked_images(given: Any, model: nn.Module) -> Tensor:
@@ -44,7 +48,34 @@ def positions_of(setting: str, given: Any, model: nn.Module, logit_count: int) -
 
 
 def checked_labels(given: Any, images: Tensor, model: nn.Module, logit_count: int) -> Tensor:
+    given = given.tolist() if hasattr(given, "tolist") else list(given)
     labels = positions_of("labels", given, model, logit_count)
     if len(labels) != len(images):
         raise InputError(f"There are {len(images)} images and {len(labels)} labels.")
+    if isinstance(model, Classifier) and not isinstance(given[0], str):
+        _refuse_data_set_labels(labels, images, model)
     return labels
+
+
+@torch.no_grad()
+def _refuse_data_set_labels(labels: Tensor, images: Tensor, model: Classifier) -> None:
+    """Numbers that index the data set's classes pass for positions, and give a wrong result.
+
+    They are told apart by which reading the model's answers bear out. A data set numbers its
+    classes in sorted order, unless the classes are numbers themselves.
+    """
+    names = [name for name in model.classes if isinstance(name, str)]
+    own = [sorted(names).index(name) if isinstance(name, str) else name for name in model.classes]
+    if own == list(range(len(own))):
+        return
+    rows = torch.arange(0, len(labels), -(-len(labels) // _LABELS_CHECKED))
+    pixels = images[rows] / (255 if images.dtype == torch.uint8 else 1)
+    answers = deepcopy(model).cpu().float().eval()(pixels.cpu().float()).argmax(1)
+    as_positions = int((answers == labels[rows]).sum())
+    as_own = int((torch.tensor(own)[answers] == labels[rows]).sum())
+    if as_own - as_positions > 3 * math.sqrt(as_own + as_positions):
+        raise InputError(
+            "labels looks like the data set's own numbering, but integers here are positions in "
+            f"`model.classes`, which starts {model.classes[:3]}. Give the class names as text: "
+            "`[str(names[label]) for label in labels]`."
+        )

@@ -64,7 +64,8 @@ def mean_matrices(summary: Figures) -> list[Table]:
 def _means(summary: Figures) -> Table:
     axes = list(summary["axes"])
     columns = [(protocol, figure) for protocol in PROTOCOL_NAMES for figure in FIGURE_NAMES]
-    header = ["Class-incremental clean", "PGD-20", "Task-aware clean", "PGD-20"]
+    header = ["Class-incremental clean", "Class-incremental PGD-20"]
+    header += ["Task-aware clean", "Task-aware PGD-20"]
     rows = [
         [
             *(value_text(*item) for item in row["settings"].items()),

@@ -65,8 +65,9 @@ def twins_gallery(twins: Sequence[Twin], eps: float, whose: str) -> Gallery:
         for twin in twins
     ]
     note = (
-        f"Remembered images, clean and after PGD-20 at L∞ ε = {eps_text(eps)}, with the true class "
-        "and the model's class-incremental answers. The model has trained on them, so they are "
+        f"Remembered images, clean on the left and after PGD-20 at L∞ ε = {eps_text(eps)} on the "
+        "right. Captions read true class: clean answer → attacked answer, class-incremental, and "
+        "are red where the last is wrong. The model has trained on these images, so they are "
         "harder to attack than test images."
         if twins
         else "The model has a custom backbone. Give it as --backbone to see these."

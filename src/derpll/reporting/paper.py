@@ -49,7 +49,9 @@ def paper_tables(summary: Figures) -> list[Table]:
                 lines += [[stage, whose, "paper", *cells] for stage, *cells in theirs]
         lines.sort(key=lambda line: int(line[0]))
         title = f"Table 1, {name}, clean/PGD-20. Ours is the mean over seeds"
-        title += f", at the {config['preset']} scale." if "preset" in config else "."
+        title += f", under the preset {config['preset']}." if "preset" in config else "."
+        if protocol == "task_aware" and not is_comparable:
+            title += " The paper's rows are left out: they are for CIFAR-10 in five tasks."
         rows = [[header[0], "Selector", "Source", *header[1:]], *lines]
         tables.append(Table(f"table1-{name}", title, rows, labels=3))
     return tables

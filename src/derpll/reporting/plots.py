@@ -28,6 +28,7 @@ _STYLE = {
     "svg.hashsalt": "derpll",
     "text.parse_math": False,
 }
+_OWN_SHARE = " in all; each point uses those of the tasks that it covers"
 _MOST_CURVES = 10
 _LOG_SCALE_RATIO = 10
 
@@ -57,7 +58,7 @@ def run_plots(results: Figures, conditions: str) -> list[Plot]:
         scores = {p: [stage[p]["tasks"][task]["pgd20"] for stage in since] for p in PROTOCOL_NAMES}
         curves.append(Curve(f"task {task + 1}", [s["tasks_learned"] for s in since], scores))
     title = "Forgetting: each task's robust accuracy as later ones are learned"
-    return [_plot("forgetting", title, conditions, "Tasks learned", curves)]
+    return [_plot("forgetting", title, conditions + _OWN_SHARE, "Tasks learned", curves)]
 
 
 def comparison_plots(summary: Figures, conditions: str) -> list[Plot]:
@@ -79,7 +80,11 @@ def comparison_plots(summary: Figures, conditions: str) -> list[Plot]:
             )
             for row in rows
         ]
-        plots.append(_plot(name, f"{title}, mean over seeds", conditions, "Tasks learned", curves))
+        plots.append(
+            _plot(
+                name, f"{title}, mean over seeds", conditions + _OWN_SHARE, "Tasks learned", curves
+            )
+        )
     return plots
 
 

@@ -89,7 +89,7 @@ class ModelDirectory:
             shape, backbone = description["image_shape"], description["recipe"]["backbone"]
             if ":" in backbone and not isinstance(given, Plugin):
                 raise BackboneNeeded(
-                    f"{self.path} has a custom backbone, {backbone!r}, and opening a model never "
+                    f"{self.model.path} has a custom backbone, {backbone!r}, and opening a model never "
                     "imports code. Give it again, as `backbone` or --backbone."
                 )
             create = (
@@ -131,6 +131,8 @@ def load(
                 f"{stored.path} has not finished its first task. Give the same `derpll run` "
                 "command again to continue."
             )
+        if (stored.path / "cells").is_dir():
+            raise InputError(f"{stored.path} holds a comparison. Give a directory in its cells/.")
         raise InputError(
             f"There is no {stored.model.path}. Give the directory that `derpll run` wrote to."
         )

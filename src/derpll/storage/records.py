@@ -17,6 +17,8 @@ from derpll.errors import InputError
 
 FORMAT_VERSION = 1
 
+_RESTORE = "Restore it from a copy, or start again in a new directory."
+
 Tensors = dict[str, Tensor]
 
 
@@ -86,13 +88,14 @@ class Record:
         return safetensors.torch.load(content)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, remedy: str = _RESTORE) -> dict[str, Any]:
     """A file that derpll wrote, in a format that this release knows."""
     try:
         fields = json.loads(path.read_bytes())
         is_newer = (version := fields["format_version"]) > FORMAT_VERSION
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-        raise damaged(path, f"is cut short or was not written by derpll ({error})") from error
+        cause = f"is cut short or was not written by derpll ({error})"
+        raise damaged(path, cause, remedy) from error
     if is_newer:
         raise InputError(
             f"{path} has format version {version}, and this derpll reads up to {FORMAT_VERSION}. "
@@ -101,8 +104,8 @@ def read_json(path: Path) -> dict[str, Any]:
     return fields
 
 
-def damaged(path: Path, cause: str) -> InputError:
-    return InputError(f"{path} {cause}. Restore it from a copy, or start again in a new directory.")
+def damaged(path: Path, cause: str, remedy: str = _RESTORE) -> InputError:
+    return InputError(f"{path} {cause}. {remedy}")
 
 
 def replace_file(path: Path, content: bytes) -> None:

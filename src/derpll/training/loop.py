@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
+from itertools import chain, islice
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,7 @@ from derpll.objectives import Losses, Method, Network, Student
 from derpll.runtime import Runtime, derive_generator, seeded
 from derpll.training.averaging import WeightAverage
 from derpll.training.batches import Batches
+from derpll.training.norms import MEASURED_BATCHES, SHORT_TASK_STEPS, measuring_norms
 
 _MOMENTUM = 0.9
 _WARM_UP = 0.25
@@ -51,17 +54,20 @@ def train(
     pgd = PGD.with_steps(Threat(recipe.eps), recipe.attack_steps)
     gamma = method.gamma if recipe.gamma is None else recipe.gamma
 
-    model.train()
-    for epoch in range(checkpoint.epochs_done if checkpoint else 0, recipe.epochs):
+    def losses_of(epoch: int) -> Iterator[Losses]:
         key = (recipe.seed, task_index, epoch)
         noise = derive_generator(*key, "attack", device=runtime.device)
         student = Student(partial(runtime.forward, model), frozen, pgd, noise)
+        for batch in batches.epoch(*key):
+            frozen.refresh()
+            yield method.objective(batch, student, teacher)
+
+    model.train()
+    for epoch in range(checkpoint.epochs_done if checkpoint else 0, recipe.epochs):
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=runtime.device))
-        with seeded(*key, "dropout", device=runtime.device):
-            for step, batch in enumerate(batches.epoch(*key), start=epoch * len(batches)):
+        with seeded(recipe.seed, task_index, epoch, "dropout", device=runtime.device):
+            for step, losses in enumerate(losses_of(epoch), start=epoch * len(batches)):
                 optimizer.param_groups[0]["lr"] = recipe.lr * one_cycle((step + 0.5) / steps)
-                frozen.refresh()
-                losses = method.objective(batch, student, teacher)
                 torch.autograd.backward(_total(losses, gamma, recipe.method))
                 optimizer.step()
                 optimizer.zero_grad()
@@ -71,13 +77,25 @@ def train(
                 listen(Progressed("training", step + 1, steps))
         # Read once an epoch: on a GPU, each read waits for the device.
         means = {name: total.item() / len(batches) for name, total in totals.items()}
-        _require_finite(model, means, f"epoch {epoch + 1} of task {task_index + 1}", recipe)
+        if cause := _fault(model, means):
+            raise _diverged(cause, epoch + 1, task_index, recipe)
         state = Checkpoint(
             epoch + 1, model.state_dict(), _momenta(model, optimizer), average.tensors
         )
         listen(EpochEnded(state, recipe.epochs, means))
+
     average.apply()
+    if steps < SHORT_TASK_STEPS:
+        with measuring_norms(model), seeded(recipe.seed, task_index, device=runtime.device):
+            passes = chain.from_iterable(map(losses_of, range(recipe.epochs)))
+            for _ in islice(passes, MEASURED_BATCHES):
+                pass
     model.eval()
+    # No loss has yet seen what the last step did.
+    with torch.no_grad():
+        answers = model(next(batches.epoch(recipe.seed, task_index, 0)).images)
+    if not answers.isfinite().all():
+        raise _diverged("the logits overflowed", recipe.epochs, task_index, recipe)
 
 
 def one_cycle(progress: float) -> float:
@@ -111,14 +129,18 @@ def _restore(model: nn.Module, optimizer: torch.optim.SGD, checkpoint: Checkpoin
         optimizer.state[parameter]["momentum_buffer"] = torch.empty_like(parameter).copy_(momentum)
 
 
-def _require_finite(model: nn.Module, losses: dict[str, float], when: str, recipe: Recipe) -> None:
+def _fault(model: nn.Module, losses: dict[str, float]) -> str:
     causes = [
         f"the {name} loss is {loss}" for name, loss in losses.items() if not math.isfinite(loss)
     ]
     if not causes and not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
-        causes = ["the weights overflowed"]
-    if causes:
-        raise TrainingDiverged(
-            f"Training diverged in {when}: {' and '.join(causes)}. The last good state is kept. "
-            f"Start a new run with lr below {recipe.lr:g}, or with a lower gamma."
-        )
+        return "the weights overflowed"
+    return " and ".join(causes)
+
+
+def _diverged(cause: str, epoch: int, task_index: int, recipe: Recipe) -> TrainingDiverged:
+    return TrainingDiverged(
+        f"Training diverged in epoch {epoch} of task {task_index + 1}: {cause}. The last good "
+        f"state is kept. Start a new run with lr below {recipe.lr:g}"
+        + (", or with a lower gamma." if task_index else ".")
+    )
