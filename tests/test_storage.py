@@ -1,10 +1,14 @@
+import hashlib
 import json
 import shutil
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
+import safetensors.torch
 import torch
 from conftest import PLAIN, same_tensors
+from torch.nn import functional as F
 
 import derpll
 from derpll.storage import ModelDirectory
@@ -97,3 +101,33 @@ def test_a_run_that_lost_its_model_is_not_continued(run_tiny, tiny):
     ModelDirectory(tiny["out"]).model.remove()
     with pytest.raises(derpll.InputError, match=r"model\.json is missing"):
         run_tiny()
+
+
+def test_a_directory_of_format_1_opens(tmp_path):
+    """Written here from the format's description, so that a change to the writer cannot hide."""
+    random = torch.Generator().manual_seed(0)
+    images = torch.rand(2, 3, 8, 8, generator=random)
+    weights = {"mean": torch.full((3, 1, 1), 0.5), "std": torch.full((3, 1, 1), 0.25)}
+    features = (images - 0.5) / 0.25
+    for index, (inputs, width) in enumerate(pairwise((3, 32, 32, 64, 64, 128, 128))):
+        block = f"backbone.{index // 2}.{index % 2 * 2}"
+        kernel = torch.randn(width, inputs, 3, 3, generator=random) / inputs**0.5
+        names = ("running_mean", "running_var", "weight", "bias")
+        norm = {name: 0.5 + torch.rand(width, generator=random) for name in names}
+        weights |= {f"{block}.1.{name}": tensor for name, tensor in norm.items()}
+        weights |= {f"{block}.0.weight": kernel, f"{block}.1.num_batches_tracked": torch.tensor(1)}
+        features = F.silu(F.batch_norm(F.conv2d(features, kernel, None, 2 - index % 2, 1), **norm))
+    weights |= {"head_weight": torch.randn(3, 128, generator=random), "head_bias": torch.ones(3)}
+    memory = {"images": (images * 255).byte(), "labels": torch.tensor([0, 2])}
+    manifest = {"format_version": 1, "image_shape": [3, 8, 8], "tasks": [["b", "a"], [7]]}
+    manifest |= {"recipe": {"backbone": "small"}, "parts": {}}
+    for part, tensors in (("weights", weights), ("memory", memory)):
+        content = safetensors.torch.save(tensors)
+        digest = hashlib.sha256(content).hexdigest()
+        (tmp_path / f"model.{part}.{digest[:12]}.safetensors").write_bytes(content)
+        manifest["parts"][part] = {"bytes": len(content), "sha256": digest}
+    (tmp_path / "model.json").write_text(json.dumps(manifest))
+    model = derpll.load(tmp_path)
+    assert (model.classes, model.tasks) == (["b", "a", 7], [[0, 1], [2]])
+    torch.testing.assert_close(model(images), features.mean((2, 3)) @ weights["head_weight"].T + 1)
+    assert same_tensors(vars(ModelDirectory(tmp_path).open_memory()), memory)

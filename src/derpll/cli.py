@@ -44,7 +44,7 @@ def _help(setting: Field[Any]) -> str:
     if "Default" in text:
         return text
     own = [
-        f" ({name}: {values[setting.name]})"
+        f"; {values[setting.name]} for {name}"
         for name, values in (PRESETS | SELECTOR_DEFAULTS).items()
         if setting.name in values
     ]

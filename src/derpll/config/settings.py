@@ -97,7 +97,7 @@ class Settings(Recipe):
         None, "N", "Tasks to split the classes into. Default: 5, or fewer under 10 classes."
     )
     class_order: tuple[str | int, ...] | None = _setting(
-        None, "LIST", "Every class, by name or index, separated by commas; or random."
+        None, "LIST", "Every class, by name or index, with commas; or random. Default: the usual."
     )
     validation: Annotated[float, Ge(0), Lt(1)] = _setting(
         0.0, "X", "For tuning: score this share of the training images, held out, not the test set."

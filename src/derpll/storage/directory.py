@@ -89,8 +89,8 @@ class ModelDirectory:
             shape, backbone = description["image_shape"], description["recipe"]["backbone"]
             if ":" in backbone and not isinstance(given, Plugin):
                 raise BackboneNeeded(
-                    f"{self.model.path} has a custom backbone, {backbone!r}, and opening a model never "
-                    "imports code. Give it again, as `backbone` or --backbone."
+                    f"{self.model.path} has a custom backbone, {backbone!r}, and opening a model "
+                    "never imports code. Give it again, as `backbone` or --backbone."
                 )
             create = (
                 find("backbone", given, BACKBONES)
