@@ -63,7 +63,7 @@ class Recipe(Selection):
     gamma: Annotated[float, Ge(0)] | None = _setting(
         None, "X", "Weight of the distillation term. Default: the method's own."
     )
-    epochs: Annotated[int, Ge(1)] = _setting(14, "N", "Passes over each task.")
+    epochs: Annotated[int, Ge(1)] = _setting(12, "N", "Passes over each task.")
     batch_size: Annotated[int, Ge(2)] = _setting(128, "N", "New images in a batch.")
     replay_size: Annotated[int, Ge(1)] = _setting(32, "N", "Remembered images in a batch.")
     lr: Annotated[float, Gt(0)] = _setting(0.2, "X", "Peak learning rate.")

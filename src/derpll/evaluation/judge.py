@@ -16,6 +16,7 @@ ATTACK = "pgd20"
 PROTOCOLS = ("class_incremental", "task_aware")
 
 _STEPS = 20
+_SIZE_STEP = 8
 # In bf16, a lead under this share of the largest logit may be rounding alone.
 _CLOSE_CALL = 2.0**-7
 
@@ -50,7 +51,7 @@ class Judge:
         if not isinstance(model, Classifier):
             return cls(decide, decide, Runtime(runtime.device, torch.float32))
         runtime = runtime.suited_to(model, model.image_shape)
-        return cls(decide, runtime.freeze(model), runtime)
+        return cls(_padded(decide), _padded(runtime.freeze(model)), runtime)
 
     def __call__(
         self,
@@ -106,6 +107,16 @@ class Judge:
     def _is_right(self, images: Tensor, labels: Tensor) -> Tensor:
         logits = self.decide(images)
         return (logits.argmax(1) == labels) & ~logits.isnan().any(1)
+
+
+def _padded(network: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Batches shrink as images break, and each new size costs a set of compiled kernels."""
+
+    def answer(images: Tensor) -> Tensor:
+        filler = torch.zeros_like(images[:1])
+        return network(torch.cat([images, *[filler] * (-len(images) % _SIZE_STEP)]))[: len(images)]
+
+    return answer
 
 
 def _is_close(logits: Tensor, labels: Tensor) -> Tensor:

@@ -52,7 +52,9 @@ class Classifier(nn.Module):
                 f"The model takes floats in [0, 1], N x {self.image_shape[0]} x H x W, and got "
                 f"{images.dtype}, {tuple(images.shape)}. Divide uint8 by 255; put channels first."
             )
-        normalised = (images - self.mean) / self.std
+        # As whole images, since broadcasting over a few innermost channels is five times slower.
+        mean, std = (torch.zeros_like(images[:1]) + part for part in (self.mean, self.std))
+        normalised = (images - mean) / std
         if without_stages:
             return self.backbone[:-without_stages](normalised)
         return _pooled(self.backbone(normalised))
