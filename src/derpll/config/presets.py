@@ -13,7 +13,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lr": 0.1,
         "averaging": 0.0,
     },
-    "demo": {"epochs": 40, "batch_size": 64, "replay_size": 16, "memory": 20, "lr": 0.1},
+    "demo": {"epochs": 30, "batch_size": 64, "replay_size": 16, "memory": 20, "lr": 0.1},
 }
 
 # Where a selector measures better with other values than the defaults, which are `influence`'s.
