@@ -28,6 +28,9 @@ class ImageSet:
     def class_sizes(self) -> Tensor:
         return self.labels.bincount(minlength=len(self.classes))
 
+    def sizes_by_name(self) -> dict[ClassName, int]:
+        return dict(zip(self.classes, self.class_sizes().tolist(), strict=True))
+
     def take(self, rows: Tensor) -> Self:
         return replace(self, images=self.images[rows], labels=self.labels[rows])
 

@@ -35,10 +35,7 @@ class Rehearsal:
 
     def seconds(self, settings: Settings, stream: Stream, *, first_task_is_done: bool) -> float:
         """About how long a run takes whose steps are like those rehearsed."""
-        trained, scored = (
-            dict(zip(images.classes, images.class_sizes().tolist(), strict=True))
-            for images in (stream.train, stream.scored)
-        )
+        trained, scored = stream.train.sizes_by_name(), stream.scored.sizes_by_name()
         seconds, seen = 0.0, 0
         for index, classes in enumerate(stream.lessons(settings.method)):
             batches = math.ceil(sum(trained[name] for name in classes) / settings.batch_size)

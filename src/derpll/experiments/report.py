@@ -56,9 +56,10 @@ def report(
     with _blaming(*paths):
         files = report_files(sections)
     _write(folder, files)
-    for number, section in enumerate(sections, start=1):
-        for name, results in section.runs.items() if log else ():
-            log(folder / "tensorboard" / str(number), name, results)  # type: ignore[misc]
+    if log:
+        for number, section in enumerate(sections, start=1):
+            for name, results in section.runs.items():
+                log(folder / "tensorboard" / str(number), name, results)
     return folder / "report.html"
 
 

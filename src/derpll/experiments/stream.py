@@ -25,8 +25,7 @@ class Stream:
     scored: ImageSet
 
     def unscored_classes(self) -> list[ClassName]:
-        sizes = zip(self.scored.classes, self.scored.class_sizes(), strict=True)
-        return [name for name, size in sizes if not size]
+        return [name for name, size in self.scored.sizes_by_name().items() if not size]
 
     def lessons(self, method: str) -> list[list[ClassName]]:
         """The classes of each call to `Learner.learn`."""
@@ -102,7 +101,7 @@ def _hold_out(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:
 def _require_images(
     settings: Settings, images: ImageSet, groups: Sequence[Sequence[ClassName]], split: str
 ) -> None:
-    sizes = dict(zip(images.classes, images.class_sizes().tolist(), strict=True))
+    sizes = images.sizes_by_name()
     for group in groups:
         if not any(sizes[name] for name in group):
             remedy = (
