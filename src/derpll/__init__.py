@@ -3,14 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from derpll.errors import InputError, TrainingDiverged
+from derpll.errors import InputError, TrainingDiverged, UpdateRefused
 
 if TYPE_CHECKING:
-    from derpll.evaluation import Score, evaluate
+    from derpll.evaluation import Score
     from derpll.experiments.comparison import compare
     from derpll.experiments.paper import reproduce
     from derpll.experiments.report import report
     from derpll.experiments.runner import run
+    from derpll.lifecycle.exporting import export
+    from derpll.lifecycle.learning import learn
+    from derpll.lifecycle.predicting import predict
+    from derpll.lifecycle.scoring import evaluate
+    from derpll.lifecycle.versions import forget, info, rollback
     from derpll.selection import select
     from derpll.storage import load
 
@@ -19,11 +24,18 @@ __all__ = [
     "InputError",
     "Score",
     "TrainingDiverged",
+    "UpdateRefused",
     "compare",
     "evaluate",
+    "export",
+    "forget",
+    "info",
+    "learn",
     "load",
+    "predict",
     "report",
     "reproduce",
+    "rollback",
     "run",
     "select",
 ]
@@ -32,10 +44,16 @@ __all__ = [
 _HOMES = {
     "Score": "evaluation",
     "compare": "experiments.comparison",
-    "evaluate": "evaluation",
+    "evaluate": "lifecycle.scoring",
+    "export": "lifecycle.exporting",
+    "forget": "lifecycle.versions",
+    "info": "lifecycle.versions",
+    "learn": "lifecycle.learning",
     "load": "storage",
+    "predict": "lifecycle.predicting",
     "report": "experiments.report",
     "reproduce": "experiments.paper",
+    "rollback": "lifecycle.versions",
     "run": "experiments.runner",
     "select": "selection",
 }

@@ -23,7 +23,7 @@ class TaskBegan:
 
 @dataclass(frozen=True)
 class Progressed:
-    activity: Literal["downloading", "training", "selecting", "evaluating"]
+    activity: Literal["downloading", "reading", "training", "selecting", "evaluating"]
     done: int
     total: int
 

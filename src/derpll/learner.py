@@ -1,19 +1,20 @@
 """The one operation: grow the head, train, select what to remember."""
 
+import math
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Self
 
-from torch import nn
+from torch import Tensor
 
 from derpll.config import Recipe
-from derpll.config.plugins import find
-from derpll.data import ImageSet
+from derpll.data import ClassName, ImageSet
+from derpll.data.disk import BYTES_IN_MEMORY
 from derpll.errors import InputError
 from derpll.events import Checkpoint, Listener, Progressed, ignore
-from derpll.memory import Memory
-from derpll.models import BACKBONES, Classifier
+from derpll.memory import Memory, ranks_in_class
+from derpll.models import Classifier, build
 from derpll.objectives import find_method
 from derpll.runtime import Runtime, derive_generator, seeded
 from derpll.selection import Pool, choose_from
@@ -32,59 +33,72 @@ class Learner:
     @classmethod
     def create(cls, image_shape: Sequence[int], recipe: Recipe, runtime: Runtime) -> Self:
         with seeded(recipe.seed, "weights"):
-            backbone = find("backbone", recipe.backbone, BACKBONES)(image_shape[0])
-        if not isinstance(backbone, nn.Module):
-            raise InputError(f"The backbone {recipe.backbone} must return an nn.Module.")
-        return cls(Classifier(backbone, image_shape), Memory.empty(image_shape), recipe, runtime)
+            model = build(recipe.backbone, image_shape, pretrained=True)
+        return cls(model, Memory.empty(image_shape), recipe, runtime)
 
     def learn(
-        self, task: ImageSet, listen: Listener = ignore, checkpoint: Checkpoint | None = None
+        self,
+        task: ImageSet,
+        listen: Listener = ignore,
+        checkpoint: Checkpoint | None = None,
+        reserved: Tensor | int = 0,
     ) -> None:
-        """Learn the classes of `task`. If that is cut short, the learner is unchanged."""
+        """Learn `task`, of new classes or known ones. If that is cut short, nothing has changed.
+
+        `reserved` says, for each logit, how much of its class's memory is taken by other images.
+        """
         method = find_method(self.recipe.method)
-        self._check(task)
+        classes = self.classes_after(task)
         index, known = len(self.model.tasks), len(self.model.classes)
         with self.runtime.isolated():
             model = deepcopy(self.model)
             self.runtime.place(model)
             teacher = self.runtime.freeze(model) if known else None
-            model.add_task(task.classes)
+            if new := classes[known:]:
+                model.add_task(new)
             before = deepcopy(model)
-            task = replace(task, labels=task.labels + known, classes=tuple(model.classes))
+            task = task.relabelled(classes)
             train(
                 model,
                 teacher,
                 Batches(task, self.memory, method, self.recipe, self.runtime),
                 method,
                 task_index=index,
-                recipe=self.recipe,
+                recipe=replace(self.recipe, ramp=0) if len(self.memory) else self.recipe,
                 runtime=self.runtime,
                 listen=listen,
                 checkpoint=checkpoint,
             )
-            if method.memory != "none":
+            room = self.recipe.memory - reserved - self.memory.sizes(len(classes))
+            if method.memory != "none" and len(pool := _candidates(task, room)):
                 listen(Progressed("selecting", 0, 1))
+                images, labels = pool.images[:], pool.labels
                 generator = derive_generator(self.recipe.seed, index, "selection")
-                chosen = choose_from(
-                    Pool(
-                        task.images,
-                        task.labels,
-                        model,
-                        self.runtime,
-                        generator,
-                        self.recipe,
-                        before,
-                    )
+                recipe = replace(self.recipe, memory=int(room[labels].max()))
+                rows = choose_from(
+                    Pool(images, labels, model, self.runtime, generator, recipe, before)
                 )
                 listen(Progressed("selecting", 1, 1))
-                self.memory = self.memory.extended(task.images[chosen], task.labels[chosen])
+                chosen = Memory(images, labels).take(rows)
+                chosen = chosen.take(ranks_in_class(chosen.labels) < room[chosen.labels])
+                self.memory = self.memory.extended(chosen.images, chosen.labels)
         self.model = model
 
-    def _check(self, task: ImageSet) -> None:
-        if not self.model.classes and len(task.classes) < 2:
+    def classes_after(self, task: ImageSet) -> list[ClassName]:
+        """A class stays in the task that first brought it."""
+        classes = list(dict.fromkeys([*self.model.classes, *task.classes]))
+        if len(classes) < 2:
             raise InputError(
-                "The first task needs at least two classes: with one, every answer is right and "
-                "there is nothing to learn."
+                f"The first task needs at least two classes, and has only {classes[0]!r}: with "
+                "one, every answer is right and there is nothing to learn. Add another."
             )
-        if repeated := [name for name in task.classes if name in self.model.classes]:
-            raise InputError(f"The model already knows {repeated[0]!r}. Give it new classes only.")
+        return classes
+
+
+def _candidates(task: ImageSet, room: Tensor) -> ImageSet:
+    """The images of classes that have room; from a task on disk, as many as fit in memory."""
+    wanted = room[task.labels] > 0
+    if not isinstance(task.images, Tensor):
+        each = BYTES_IN_MEMORY // math.prod(task.image_shape) // len(task.labels.unique())
+        wanted &= ranks_in_class(task.labels) < room[task.labels].clamp(min=each)
+    return task if wanted.all() else task.take(wanted)

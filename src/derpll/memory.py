@@ -8,6 +8,12 @@ import torch
 from torch import Tensor
 
 
+def ranks_in_class(labels: Tensor) -> Tensor:
+    """For each image, how many of its class come before it."""
+    ordered, order = labels.sort(stable=True)
+    return (torch.arange(len(labels)) - torch.searchsorted(ordered, ordered))[order.argsort()]
+
+
 @dataclass(frozen=True)
 class Memory:
     """Lossless uint8 copies, best first within each class. Labels are positions of logits."""
@@ -23,6 +29,12 @@ class Memory:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def sizes(self, class_count: int) -> Tensor:
+        return self.labels.bincount(minlength=class_count)
+
+    def take(self, rows: Tensor | slice) -> Self:
+        return type(self)(self.images[rows], self.labels[rows])
 
     def extended(self, images: Tensor, labels: Tensor) -> Self:
         return type(self)(torch.cat([self.images, images]), torch.cat([self.labels, labels]))

@@ -90,7 +90,7 @@ def derpll(batch: Batch, student: Student, teacher: Network | None) -> Losses:
 
     This is the paper's Eq. 3.
     """
-    if teacher is None:
+    if teacher is None or not len(batch.memory_images):
         return adversarial(batch, student, teacher)
     perturbed = student.attack_labels(batch.images, batch.labels)
     worst = student.attack(batch.memory_images, lambda x: divergence(teacher(x), student.frozen(x)))

@@ -10,14 +10,22 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from derpll.config.plugins import PLUGGABLE, Plugin
-from derpll.config.presets import PRESETS, SELECTOR_DEFAULTS
-from derpll.config.settings import SAMPLE_DATASET, Settings, split_commas
+from derpll.config.presets import OPTIMIZER_DEFAULTS, PRESETS, PRETRAINED, SELECTOR_DEFAULTS
+from derpll.config.settings import (
+    NAMED_DATASETS,
+    SAMPLE_DATASET,
+    SWITCH,
+    TIMM,
+    Settings,
+    Update,
+    split_commas,
+)
 from derpll.errors import InputError, choose, unknown
 
 Check = Callable[[str, Any], Any]
 
-_TYPES = get_type_hints(Settings, include_extras=True)
-METAVARS = {setting.name: setting.metadata["metavar"] for setting in fields(Settings)}
+_TYPES = {kind: get_type_hints(kind, include_extras=True) for kind in (Settings, Update)}
+METAVARS = {each.name: each.metadata["metavar"] for kind in _TYPES for each in fields(kind)}
 
 
 def resolve(flags: Mapping[str, Any], config: str | os.PathLike[str] | None = None) -> Settings:
@@ -35,16 +43,35 @@ def gather(
 
 def settle(given: Mapping[str, Any]) -> Settings:
     """Valid values, with the rest from their preset."""
-    is_sample = given.get("dataset", SAMPLE_DATASET) == SAMPLE_DATASET
-    preset = given.get("preset", "demo" if is_sample else "quick")
-    chosen = {**choose("preset", preset, PRESETS), **given, "preset": preset}
-    return Settings(**SELECTOR_DEFAULTS.get(chosen.get("selector", ""), {}) | chosen)
+    dataset = given.get("dataset", SAMPLE_DATASET)
+    usual = "photos" if is_resized(dataset) else "demo" if dataset == SAMPLE_DATASET else "quick"
+    preset = given.get("preset", usual)
+    return Settings(**with_preset(preset, given) | {"preset": preset})
 
 
-def validate(name: str, value: Any) -> Any:
+def with_preset(preset: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    usual = choose("preset", preset, PRESETS)
+    if preset == "photos" and is_pretrained(given.get("backbone", ""), given.get("weights")):
+        usual = usual | PRETRAINED
+    if "optimizer" in given and given["optimizer"] != usual.get("optimizer", "sgd"):
+        usual = usual | OPTIMIZER_DEFAULTS[given["optimizer"]]
+    chosen = {**usual, **given}
+    return SELECTOR_DEFAULTS.get(chosen.get("selector", ""), {}) | chosen
+
+
+def is_pretrained(backbone: str, weights: str | None = None) -> bool:
+    return backbone.startswith(TIMM) or weights is not None
+
+
+def is_resized(dataset: str) -> bool:
+    """Whether it is made of image files, which come in any size, and not of arrays."""
+    return dataset not in NAMED_DATASETS and not dataset.lower().endswith(".npz")
+
+
+def validate(name: str, value: Any, kind: type[Settings | Update] = Settings) -> Any:
     """`value`, as typed on a command line or passed in Python, as the setting `name` holds it."""
-    if name not in _TYPES:
-        raise unknown("setting", name, _TYPES)
+    if name not in (types := _TYPES[kind]):
+        raise unknown("setting", name, types)
     if isinstance(value, Plugin):
         return value
     if name in PLUGGABLE and (callable(value) or (isinstance(value, str) and ":" in value)):
@@ -56,13 +83,13 @@ def validate(name: str, value: Any) -> Any:
             f"0 to 1. Did you mean {plain:g}/255?"
         )
     try:
-        return TypeAdapter(_TYPES[name], config=ConfigDict(allow_inf_nan=False)).validate_python(
+        return TypeAdapter(types[name], config=ConfigDict(allow_inf_nan=False)).validate_python(
             plain
         )
     except ValidationError as error:
         problem = error.errors()[0]["msg"].replace("Input should", "it should")
         problem = problem.removesuffix(", unable to parse string as an integer")
-        if "," in str(value):
+        if "," in str(value) and kind is Settings:
             problem += ". Only `derpll compare` takes several values"
         raise InputError(f"{name} cannot be {value!r}: {problem}.") from None
 
@@ -75,7 +102,7 @@ def _checked(values: Mapping[str, Any], check: Check) -> dict[str, Any]:
             raise InputError(f"Settings take no sections: remove the line [{key}].")
         if name in valid:
             raise InputError(f"{name} is given twice. Remove one.")
-        if value is not None or name not in _TYPES:
+        if value is not None or name not in METAVARS:
             valid[name] = check(name, value)
     return valid
 
@@ -85,7 +112,7 @@ def _plain(name: str, value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, bool) or value == "":
+    if (isinstance(value, bool) and METAVARS[name] != SWITCH) or value == "":
         raise InputError(f"{name} cannot be {value!r}. Give it a value, or leave it out.")
     if isinstance(value, str) and METAVARS[name] == "LIST":
         return split_commas(value)

@@ -6,6 +6,10 @@ from typing import Annotated, Any, Literal
 from annotated_types import Ge, Gt, Le, Lt
 
 SAMPLE_DATASET = "fashion-sample"
+NAMED_DATASETS = ("cifar10", "cifar100", "mnist", "fashion-mnist", SAMPLE_DATASET)
+TIMM = "timm/"
+SWITCH = ""
+"""The metavar of a flag that takes no value."""
 
 
 def split_commas(text: str) -> list[str]:
@@ -52,7 +56,7 @@ class Recipe(Selection):
         "NAME",
         "kernel-herding, bilevel, bilevel-paper, influence, herding, random or module:function.",
     )
-    backbone: str = _setting("small", "NAME", "small, resnet18 or module:function.")
+    backbone: str = _setting("small", "NAME", "small, resnet18, timm/NAME or module:function.")
     memory: Annotated[int, Ge(1)] = _setting(100, "N", "Images remembered for each class.")
     eps: Annotated[float, Ge(0), Lt(1)] = _setting(
         8 / 255, "X", "The attacker's L∞ radius, for pixels in [0, 1]: 8/255 or 0.0314."
@@ -63,35 +67,66 @@ class Recipe(Selection):
     gamma: Annotated[float, Ge(0)] | None = _setting(
         None, "X", "Weight of the distillation term. Default: the method's own."
     )
-    epochs: Annotated[int, Ge(1)] = _setting(12, "N", "Passes over each task.")
+    ramp: Annotated[float, Ge(0), Le(1)] = _setting(
+        0.0, "X", "While the memory is empty, ε grows from 0 over this share of the epochs."
+    )
+    epochs: Annotated[int, Ge(1)] | None = _setting(12, "N", "Passes over each task.")
+    steps: Annotated[int, Ge(1)] = _setting(
+        1500, "N", "Where epochs is not set, a task takes about this many steps."
+    )
     batch_size: Annotated[int, Ge(2)] = _setting(128, "N", "New images in a batch.")
     replay_size: Annotated[int, Ge(1)] = _setting(32, "N", "Remembered images in a batch.")
+    optimizer: Literal["sgd", "adamw"] = _setting("sgd", "NAME", "sgd or adamw.")
     lr: Annotated[float, Gt(0)] = _setting(0.2, "X", "Peak learning rate.")
-    weight_decay: Annotated[float, Ge(0)] = _setting(5e-4, "X", "SGD's weight decay.")
+    weight_decay: Annotated[float, Ge(0)] = _setting(5e-4, "X", "The optimizer's weight decay.")
     averaging: Annotated[float, Ge(0), Le(1)] = _setting(
         0.25, "X", "Average the weights over about this share of a task's steps; 0 for never."
     )
     augment: tuple[str, ...] | None = _setting(
-        None, "LIST", "Any of crop, flip and paste, or none. Default: those that suit the data."
+        None,
+        "LIST",
+        "Any of crop, zoom, flip and paste, or none. Default: those that suit the data.",
     )
     seed: Annotated[int, Ge(0), Le(2**63 - 1)] = _setting(0, "N", "Seeds every random choice.")
 
 
 @dataclass(frozen=True)
-class Settings(Recipe):
-    """A recipe, the stream of tasks that it is run on, and where."""
+class Machine:
+    device: str = _setting("auto", "NAME", "auto, cpu, cuda, cuda:N or mps.")
+    precision: str = _setting(
+        "auto", "NAME", "auto, bf16 (the tuned path) or fp32 (the plain one)."
+    )
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a user's own images are read."""
+
+    image_size: Annotated[int, Ge(8), Le(1024)] | None = _setting(
+        None, "N", "Images are stretched to N x N pixels. Default: suits them and the backbone."
+    )
+    skip_unreadable: bool = _setting(False, SWITCH, "List the unreadable images and go on.")
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """The stream of tasks that a run learns."""
 
     dataset: str = _setting(
         SAMPLE_DATASET,
-        "NAME|FILE",
-        "cifar10, cifar100, mnist, fashion-mnist or an .npz file. Default: the bundled sample.",
+        "NAME|PATH",
+        "cifar10, cifar100, mnist, fashion-mnist, or your own: a folder, a CSV, an .npz or "
+        "Parquet. Default: the bundled sample.",
     )
     data_dir: str | None = _setting(
         None, "DIR", "Folder or archive that holds the data set. Default: download it."
     )
     out: str | None = _setting(None, "DIR", "The model directory. Default: a folder under runs/.")
     preset: str = _setting(
-        "quick", "NAME", "quick, paper or demo. Default: demo for the sample, otherwise quick."
+        "quick",
+        "NAME",
+        "quick, paper, demo or photos. Default: demo for the sample, photos for a folder, a CSV or "
+        "Parquet, otherwise quick.",
     )
     num_tasks: Annotated[int, Ge(1)] | None = _setting(
         None, "N", "Tasks to split the classes into. Default: 5, or fewer under 10 classes."
@@ -102,7 +137,49 @@ class Settings(Recipe):
     validation: Annotated[float, Ge(0), Lt(1)] = _setting(
         0.0, "X", "For tuning: score this share of the training images, held out, not the test set."
     )
-    device: str = _setting("auto", "NAME", "auto, cpu, cuda, cuda:N or mps.")
-    precision: str = _setting(
-        "auto", "NAME", "auto, bf16 (the tuned path) or fp32 (the plain one)."
+
+
+@dataclass(frozen=True)
+class Settings(Reading, Machine, Streaming, Recipe):
+    """All that `derpll run` takes."""
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """What a model directory keeps, and when it takes an update."""
+
+    holdout: Annotated[int, Ge(0)] | None = _setting(
+        None,
+        "N",
+        "The most images of a class that are held out to score it. Default: 30, or less under a "
+        "small --memory.",
     )
+    keep: Annotated[int, Ge(1)] = _setting(3, "N", "Versions kept, counting the one in use.")
+    max_drop: Annotated[float, Ge(0), Le(100)] | None = _setting(
+        None,
+        "POINTS",
+        "Refuse the update if robust accuracy on the old classes falls by more. Default: no gate.",
+    )
+
+
+@dataclass(frozen=True)
+class Adoption:
+    """A classifier that the user has trained."""
+
+    weights: str | None = _setting(
+        None, "FILE", "The safetensors weights of the classifier that --backbone builds."
+    )
+    classes: tuple[str | int, ...] | None = _setting(
+        None, "LIST", "The names of its outputs, in order; or none, to keep only its features."
+    )
+    mean: tuple[float, ...] | None = _setting(
+        None, "LIST", "What it expects subtracted from each channel of [0, 1] pixels. Default: 0."
+    )
+    std: tuple[Annotated[float, Gt(0)], ...] | None = _setting(
+        None, "LIST", "What it expects each channel then divided by. Default: 1."
+    )
+
+
+@dataclass(frozen=True)
+class Update(Machine, Adoption, Keeping, Reading, Recipe):
+    """All that `derpll learn` takes."""

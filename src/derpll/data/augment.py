@@ -2,10 +2,12 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-AUGMENTATIONS = ("crop", "flip", "paste")
+AUGMENTATIONS = ("crop", "zoom", "flip", "paste")
 
 _SHIFT = 1 / 16
+_SMALLEST_WINDOW = 0.6
 _PASTED_SHARE = 0.5
 _PATCH_SIDES = (0.3, 0.7)
 
@@ -14,13 +16,24 @@ def crop(images: Tensor, generator: torch.Generator) -> Tensor:
     """Shift each image by up to a sixteenth of its size, and fill the gap by reflection."""
     count, _, height, width = images.shape
     down, across = (round(side * _SHIFT) for side in (height, width))
-    padded = torch.nn.functional.pad(images, (across, across, down, down), mode="reflect")
+    padded = F.pad(images, (across, across, down, down), mode="reflect")
     top, left = (
         torch.randint(2 * reach + 1, (count,), generator=generator, device=images.device)
         for reach in (down, across)
     )
     windows = padded.unfold(2, height, 1).unfold(3, width, 1)
     return windows[torch.arange(count, device=images.device), :, top, left]
+
+
+def zoom(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Enlarge a random window of each image to fill it."""
+    draws = torch.rand(2, len(images), 2, generator=generator, device=images.device)
+    sides = 1 - (1 - _SMALLEST_WINDOW) * draws[0]
+    centres = (1 - sides) * (2 * draws[1] - 1)
+    windows = torch.cat([sides.diag_embed(), centres[:, :, None]], dim=2)
+    grid = F.affine_grid(windows, list(images.shape), align_corners=False)
+    enlarged = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
+    return enlarged.round_().byte()
 
 
 def flip(images: Tensor, generator: torch.Generator) -> Tensor:

@@ -4,17 +4,32 @@ import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple, Self
 
-from derpll.config import SAMPLE_DATASET
+import numpy as np
+import torch
+
+from derpll.config import SAMPLE_DATASET, Settings
+from derpll.config.presets import PRETRAINED_SIZE, USUAL_SIZE
+from derpll.config.resolve import is_pretrained, is_resized
+from derpll.config.settings import NAMED_DATASETS
 from derpll.data.cifar import read_cifar10, read_cifar100
 from derpll.data.download import download
 from derpll.data.idx import read_fashion_mnist, read_mnist
 from derpll.data.imageset import ImageSet
 from derpll.data.npz import read_npz
+from derpll.data.pictures import decode
+from derpll.data.splits import read_splits
 from derpll.errors import InputError, unknown
 from derpll.events import Listener, ignore
 
 _SAMPLE_FILE = Path(__file__).parent / "sample" / "fashion-sample.npz"
+_PUBLISHED_FILES = (
+    "data_batch_1*",
+    "cifar-10*-batches-*",
+    "cifar-100-[bp][iy]*",
+    "train-images*ubyte*",
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +45,8 @@ class Dataset:
         """The same for the same images and labels, whatever files they came from."""
         digest = hashlib.sha256(repr((self.train.classes, self.train.image_shape)).encode())
         for split in (self.train, self.test):
-            digest.update(split.images.contiguous().numpy().data)
+            for piece in split.pieces():
+                digest.update(piece.contiguous().numpy().data)
             digest.update(split.labels.numpy().data)
         return digest.hexdigest()
 
@@ -88,8 +104,48 @@ CATALOG = {
 }
 
 
-def open_dataset(name: str, data_dir: str | None = None, listen: Listener = ignore) -> Dataset:
-    """A named data set from `data_dir` or else the cache, or the `.npz` file at the path `name`."""
+class Source(NamedTuple):
+    """The arguments of `open_dataset`."""
+
+    name: str
+    data_dir: str | None
+    image_size: int | None
+    usual_size: int
+    skip_unreadable: bool
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        usual = PRETRAINED_SIZE if is_pretrained(settings.backbone) else USUAL_SIZE
+        return cls(
+            settings.dataset,
+            settings.data_dir,
+            settings.image_size,
+            usual,
+            settings.skip_unreadable,
+        )
+
+
+def open_dataset(
+    name: str,
+    data_dir: str | None = None,
+    image_size: int | None = None,
+    usual_size: int = USUAL_SIZE,
+    skip_unreadable: bool = False,
+    *,
+    listen: Listener = ignore,
+) -> Dataset:
+    """A named data set from `data_dir` or else the cache, or a user's own at the path `name`."""
+    if is_resized(name):
+        path = _find(name, data_dir)
+        return Dataset(*read_splits(path, image_size, usual_size, skip_unreadable, listen))
+    dataset = _open_arrays(name, data_dir, listen)
+    if image_size is None:
+        return dataset
+    train, test = (_resized(split, image_size) for split in (dataset.train, dataset.test))
+    return replace(dataset, train=train, test=test)
+
+
+def _open_arrays(name: str, data_dir: str | None, listen: Listener) -> Dataset:
     if published := CATALOG.get(name):
         root = (
             Path(data_dir).expanduser()
@@ -98,7 +154,7 @@ def open_dataset(name: str, data_dir: str | None = None, listen: Listener = igno
         )
         return Dataset(*published.read(root), published.mirrorable, published.usual_order)
     if name != SAMPLE_DATASET:
-        return Dataset(*read_npz(_find_npz(name, data_dir)))
+        return Dataset(*read_npz(_find(name, data_dir)))
     if data_dir:
         raise InputError(
             f"Say which data set {data_dir} holds: add --dataset with one of {', '.join(CATALOG)}."
@@ -109,15 +165,21 @@ def open_dataset(name: str, data_dir: str | None = None, listen: Listener = igno
     return Dataset(train, test, mirrorable=True)
 
 
-def _find_npz(name: str, data_dir: str | None) -> Path:
+def _find(name: str, data_dir: str | None) -> Path:
     path = Path(data_dir or "").expanduser() / Path(name).expanduser()
-    if path.suffix.lower() == ".npz":
-        if not path.is_file():
-            raise InputError(f"There is no file {path}. Check the path given as --dataset.")
-        return path
-    if Path(name).expanduser().exists() or len(Path(name).parts) > 1:
+    if path.is_dir() and any(next(path.glob(pattern), None) for pattern in _PUBLISHED_FILES):
         raise InputError(
-            f"--dataset {name} is neither a name nor an .npz file. For the files of "
-            f"{', '.join(CATALOG)}, give the name as --dataset and the path as --data-dir."
+            f"{path} holds the files of one of {', '.join(CATALOG)}. Give that name as --dataset "
+            "and the path as --data-dir."
         )
-    raise unknown("dataset", name, [*CATALOG, SAMPLE_DATASET])
+    if path.exists():
+        return path
+    if path.suffix or len(Path(name).parts) > 1:
+        raise InputError(f"There is no file {path}. Check the path given as --dataset.")
+    raise unknown("dataset", name, NAMED_DATASETS)
+
+
+def _resized(split: ImageSet, size: int) -> ImageSet:
+    shape = (split.image_shape[0], size, size)
+    images = np.stack([decode(image, shape) for image in split.images[:]])
+    return replace(split, images=torch.from_numpy(images))

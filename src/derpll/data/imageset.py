@@ -1,20 +1,25 @@
 """The one form that every reader returns."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from derpll.data.disk import Images, take
+
 ClassName = str | int
+
+_BYTES_AT_ONCE = 2**23
 
 
 @dataclass(frozen=True)
 class ImageSet:
     """uint8 images, N x C x H x W, and for each the position of its class in `classes`."""
 
-    images: Tensor
+    images: Images
     labels: Tensor
     classes: tuple[ClassName, ...]
 
@@ -31,12 +36,21 @@ class ImageSet:
     def sizes_by_name(self) -> dict[ClassName, int]:
         return dict(zip(self.classes, self.class_sizes().tolist(), strict=True))
 
+    def pieces(self) -> Iterator[Tensor]:
+        """All the images, a few at a time."""
+        count = max(1, _BYTES_AT_ONCE // math.prod(self.image_shape))
+        return (self.images[start : start + count] for start in range(0, len(self), count))
+
     def take(self, rows: Tensor) -> Self:
-        return replace(self, images=self.images[rows], labels=self.labels[rows])
+        return replace(self, images=take(self.images, rows), labels=self.labels[rows])
 
     def only(self, classes: Sequence[ClassName]) -> Self:
         """A copy with the images of `classes` alone, labelled by position among them."""
+        relabelled = self.relabelled(classes)
+        return relabelled.take(relabelled.labels >= 0)
+
+    def relabelled(self, classes: Sequence[ClassName]) -> Self:
+        """The same images, labelled by position among `classes`, or -1."""
         positions = {name: position for position, name in enumerate(classes)}
         labels = torch.tensor([positions.get(name, -1) for name in self.classes])[self.labels]
-        kept = labels >= 0
-        return type(self)(self.images[kept], labels[kept], tuple(classes))
+        return type(self)(self.images, labels, tuple(classes))

@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,14 @@ _KEYS = ("x_train", "y_train", "x_test", "y_test")
 
 
 def read_npz(path: Path) -> tuple[ImageSet, ImageSet]:
-    arrays = _load(path)
+    arrays = load_arrays(path, _KEYS)
+    if missing := [key for key in _KEYS if key not in arrays]:
+        raise InputError(
+            f"{path} lacks {', '.join(missing)}. Save it with the names {', '.join(_KEYS)}."
+        )
     train_images, test_images = (_images(path, key, arrays[key]) for key in ("x_train", "x_test"))
-    train_names = _class_names(path, "y_train", arrays["y_train"], len(train_images))
-    test_names = _class_names(path, "y_test", arrays["y_test"], len(test_images))
+    train_names = class_names(path, "y_train", arrays["y_train"], len(train_images))
+    test_names = class_names(path, "y_test", arrays["y_test"], len(test_images))
     if train_images.shape[1:] != test_images.shape[1:]:
         raise InputError(
             f"{path}: x_train is {arrays['x_train'].shape} and x_test is "
@@ -41,11 +46,11 @@ def read_npz(path: Path) -> tuple[ImageSet, ImageSet]:
     return labelled(train_images, train_names), labelled(test_images, test_names)
 
 
-def _load(path: Path) -> dict[str, NDArray[Any]]:
+def load_arrays(path: Path, keys: Sequence[str]) -> dict[str, NDArray[Any]]:
+    """Those of `keys` that the file has."""
     try:
         with path.open("rb") as stream, NpzFile(stream, allow_pickle=False) as archive:
-            arrays = {key: np.asarray(archive[key]) for key in _KEYS if key in archive}
-            present = ", ".join(archive) or "nothing"
+            return {key: np.asarray(archive[key]) for key in keys if key in archive}
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise damaged(path, f"it cannot be unpacked ({error})") from error
     except ValueError as error:
@@ -53,12 +58,6 @@ def _load(path: Path) -> dict[str, NDArray[Any]]:
             f"{path} cannot be read ({error}). Save plain arrays: uint8 images, and labels as "
             "integers or as text (`labels.astype(str)`)."
         ) from error
-    if missing := [key for key in _KEYS if key not in arrays]:
-        raise InputError(
-            f"{path} lacks {', '.join(missing)}; it holds {present}. "
-            f"Save it with the names {', '.join(_KEYS)}."
-        )
-    return arrays
 
 
 def _images(path: Path, key: str, array: NDArray[Any]) -> Tensor:
@@ -76,7 +75,7 @@ def _images(path: Path, key: str, array: NDArray[Any]) -> Tensor:
     return torch.from_numpy(images).permute(0, 3, 1, 2).contiguous()
 
 
-def _class_names(path: Path, key: str, array: NDArray[Any], count: int) -> list[Any]:
+def class_names(path: Path, key: str, array: NDArray[Any], count: int) -> list[Any]:
     if array.shape not in {(count,), (count, 1)}:
         raise InputError(
             f"{path}: {key} has the shape {array.shape} for {count} images. "

@@ -1,4 +1,4 @@
-"""`derpll.evaluate`: score any model on images that the caller holds."""
+"""Score any model on images that the caller holds."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -31,7 +31,7 @@ class Score:
     images: int
 
 
-def evaluate(
+def evaluate_network(
     model: nn.Module,
     images: Any,
     labels: Any,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from derpll.attacks import PGD, Rows, Threat
+from derpll.data import Images
 from derpll.models import Classifier
 from derpll.runtime import Runtime, images_per_pass
 
@@ -55,7 +56,7 @@ class Judge:
 
     def __call__(
         self,
-        images: Tensor,
+        images: Images,
         labels: Tensor,
         threat: Threat,
         generator: torch.Generator,
@@ -74,7 +75,8 @@ class Judge:
             )
         size = images_per_pass(images.shape, self.runtime.device)
         parts = []
-        for chunk, truth in zip(images.split(size), labels.split(size), strict=True):
+        for start in range(0, len(labels), size):
+            chunk, truth = images[start : start + size], labels[start : start + size]
             parts.append(judge._attack(self.runtime.pixels(chunk), truth, threat, generator))
             advance(len(chunk))
         return Verdicts(*(torch.cat(part).cpu() for part in zip(*parts, strict=True)))

@@ -33,6 +33,15 @@ def accuracy(right: Tensor) -> Estimate:
     return Estimate(share, max(centre - reach, 0.0), min(centre + reach, 1.0))
 
 
+def paired_drop(before: Tensor, after: Tensor) -> Estimate:
+    """The fall in accuracy on the same images, with Agresti and Min's (2005) interval."""
+    lost, won, count = int((before & ~after).sum()), int((after & ~before).sum()), len(before)
+    # Half an image is added to each of the four outcomes, so that the interval never vanishes.
+    centre = (lost - won) / (count + 2)
+    reach = _Z * math.sqrt(((lost + won + 1) / (count + 2) - centre**2) / (count + 2))
+    return Estimate((lost - won) / count, max(centre - reach, -1.0), min(centre + reach, 1.0))
+
+
 def task_average(history: History) -> Estimate:
     """The mean over tasks of their final accuracy."""
     return _mean_over_tasks([right.double() for right in history[-1]], floor=0.0)

@@ -10,7 +10,7 @@ from typing import Any
 
 from derpll.config import Settings
 from derpll.config.grid import Grid
-from derpll.data import Dataset, open_dataset
+from derpll.data import Dataset, Source, open_dataset
 from derpll.errors import InputError
 from derpll.events import Listener
 from derpll.experiments.first_task import first_task_key
@@ -25,7 +25,10 @@ from derpll.storage import read_json
 REWRITE = "Delete it and give its command again, which rewrites it without training."
 
 # What the time of one step depends on.
-_PACE = ("dataset", "method", "backbone", "attack_steps", "batch_size", "replay_size", "precision")
+_PACE = (
+    *("dataset", "image_size", "method", "backbone"),
+    *("attack_steps", "batch_size", "replay_size", "precision"),
+)
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,8 @@ def plan_cells(grid: Grid, out: Path, listen: Listener) -> list[Cell]:
     """Every cell, checked as far as it can be without training."""
 
     @cache
-    def opened(name: str, data_dir: str | None) -> tuple[Dataset, str]:
-        dataset = open_dataset(name, data_dir, listen)
+    def opened(source: Source) -> tuple[Dataset, str]:
+        dataset = open_dataset(*source, listen=listen)
         return dataset, dataset.fingerprint()
 
     cells: dict[Path, Cell] = {}
@@ -61,7 +64,7 @@ def plan_cells(grid: Grid, out: Path, listen: Listener) -> list[Cell]:
             given = grid.settings(point, seed)
             check_names(given)
             Runtime.select(given.device, given.precision)
-            dataset, fingerprint = opened(given.dataset, given.data_dir)
+            dataset, fingerprint = opened(Source.of(given))
             settings, stream = plan(given, dataset)
             directory = out / "cells" / directory_name(settings, fingerprint)
             key = first_task_key(identity(settings, fingerprint), stream.lessons(given.method)[0])

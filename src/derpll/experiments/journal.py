@@ -20,13 +20,18 @@ Stage = dict[str, list[Verdicts]]
 """For each protocol, the verdicts on each task seen so far."""
 
 # These say where things are, or are shorthand for other settings. The data has a fingerprint.
-_INCIDENTAL = ("dataset", "data_dir", "out", "preset")
+_INCIDENTAL = ("dataset", "data_dir", "out", "preset", "image_size", "skip_unreadable")
+# A run.json that lacks one of these has its default.
+_OPTIONAL = ("ramp", "steps", "optimizer")
 _OUTPUTS = ("results.json", "results.csv", "model.json", "checkpoint.json")
 
 
 def identity(settings: Settings, fingerprint: str) -> dict[str, Any]:
     """All that decides a run's result, as JSON holds it."""
     decisive = {name: value for name, value in asdict(settings).items() if name not in _INCIDENTAL}
+    for name in _OPTIONAL:
+        if decisive[name] == getattr(Settings, name):
+            del decisive[name]
     for name in PLUGGABLE:
         if isinstance(plugin := getattr(settings, name), Plugin):
             decisive[name] = f"{plugin} (code {plugin.digest})"
@@ -94,12 +99,14 @@ class Journal:
     def claim(self, wanted: dict[str, Any]) -> None:
         """Make a blank journal that of the run `wanted`, and refuse one of any other run."""
         self.identity = self.identity or wanted
+        defaults = {name: getattr(Settings, name) for name in _OPTIONAL}
+        there = defaults | self.identity
         differences = [
             "the data: other images or labels"
             if name == "data"
-            else f"{name}: {json.dumps(self.identity.get(name))} there, {json.dumps(value)} now"
-            for name, value in wanted.items()
-            if self.identity.get(name) != value
+            else f"{name}: {json.dumps(there.get(name))} there, {json.dumps(value)} now"
+            for name, value in (defaults | wanted).items()
+            if there.get(name) != value
         ]
         if differences:
             listed = "".join(f"\n  {difference}" for difference in differences)

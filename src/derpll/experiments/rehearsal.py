@@ -14,6 +14,7 @@ from derpll.events import Event, Progressed
 from derpll.experiments.stream import Stream
 from derpll.learner import Learner
 from derpll.runtime import Runtime, derive_generator
+from derpll.training import epochs_for
 
 _STEPS = 4
 # PGD-20 drops an image once it is broken, and a clean pass in fp32 comes on top.
@@ -40,7 +41,8 @@ class Rehearsal:
         for index, classes in enumerate(stream.lessons(settings.method)):
             batches = math.ceil(sum(trained[name] for name in classes) / settings.batch_size)
             if index or not first_task_is_done:
-                seconds += settings.epochs * batches * self._step_seconds[-1 if index else 0]
+                steps = epochs_for(settings, batches) * batches
+                seconds += steps * self._step_seconds[-1 if index else 0]
             seen += sum(scored[name] for name in classes)
             protocols = 1 if classes == stream.tasks[0] else 2
             seconds += protocols * seen * _ATTACK_STEPS_FOR_EACH_IMAGE * self._attack_seconds
@@ -70,6 +72,6 @@ def _time_an_attack_step(learner: Learner, sample: ImageSet) -> float:
     loss = cross_entropy(runtime.freeze(learner.model), sample.labels.to(runtime.device))
     pgd = PGD.with_steps(Threat(learner.recipe.eps), _STEPS)
     start = time.perf_counter()
-    pgd(loss, runtime.pixels(sample.images), derive_generator(0, device=runtime.device))
+    pgd(loss, runtime.pixels(sample.images[:]), derive_generator(0, device=runtime.device))
     runtime.wait()
     return (time.perf_counter() - start) / _STEPS

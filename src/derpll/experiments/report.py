@@ -1,26 +1,34 @@
 """`derpll.report`: gather what runs and comparisons hold, and write it out for readers."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from derpll.attacks import PGD, Threat, cross_entropy
-from derpll.config.resolve import validate
 from derpll.errors import InputError
 from derpll.experiments.cells import REWRITE
 from derpll.experiments.paper import EXPERIMENTS
-from derpll.memory import Memory
+from derpll.lifecycle.versions import info
+from derpll.memory import Memory, ranks_in_class
 from derpll.models import Classifier
 from derpll.reporting import label, tensorboard_log
 from derpll.reporting.galleries import Gallery, Twin, memory_gallery, twins_gallery
 from derpll.reporting.page import MARK, Section, report_files
 from derpll.runtime import Runtime, derive_generator
-from derpll.storage import BackboneNeeded, ModelDirectory, damaged, read_json, replace_file
+from derpll.storage import (
+    Backbone,
+    BackboneNeeded,
+    ModelDirectory,
+    damaged,
+    given_backbone,
+    read_json,
+    replace_file,
+)
 
 _MOST_TWINS = 12
 _MOST_GALLERY_ROWS = 20
@@ -29,19 +37,19 @@ _MOST_GALLERY_ROWS = 20
 def report(
     *directories: str | os.PathLike[str],
     out: str | os.PathLike[str] | None = None,
-    backbone: str | Callable[[int], nn.Module] | None = None,
+    backbone: Backbone = None,
     tensorboard: bool = False,
 ) -> Path:
     """Write one self-contained page, with its tables and plots beside it, and return its path.
 
     Args:
-        *directories: Finished runs or comparisons.
+        *directories: Models, finished runs or comparisons.
         out: The folder to write. Default: `report` in the first directory.
         backbone: Your own backbone, if the runs have one. Without it, no image is attacked.
         tensorboard: Also write TensorBoard logs, which needs the `tensorboard` extra.
     """
     if not directories:
-        raise InputError("Name a directory that `derpll run` or `derpll compare` wrote.")
+        raise InputError("Name a directory that `derpll learn`, `run` or `compare` wrote.")
     paths = [Path(directory).expanduser() for directory in directories]
     folder = Path(out).expanduser() if out else paths[0] / "report"
     if (
@@ -51,7 +59,7 @@ def report(
     ):
         raise InputError(f"{folder} exists and is not a report. Give a new or empty --out.")
     log = tensorboard_log() if tensorboard else None
-    given = None if backbone is None else validate("backbone", backbone)
+    given = given_backbone(backbone)
     sections = [section for path in paths for section in _sections(path, given)]
     with _blaming(*paths):
         files = report_files(sections)
@@ -66,14 +74,19 @@ def report(
 def _sections(path: Path, backbone: str | None) -> list[Section]:
     title = path.resolve().name
     with _blaming(path):
+        # A directory that counts the images it holds gets no page that would hold more.
+        history = [Section(title, history=info(path))] if ModelDirectory(path).has_history() else []
         if (path / "results.json").exists():
             results = _read(path / "results.json")
-            return [Section(title, None, {title: results}, _galleries(path, results, backbone))]
+            galleries = [] if history else _galleries(path, results, backbone)
+            return [*history, Section(title, None, {title: results}, galleries)]
+        if history:
+            return history
         files = [path / f"{name}.json" for name in ("comparison", *EXPERIMENTS)]
         if not (summaries := [_read(file) for file in files if file.exists()]):
             raise InputError(
-                f"{path} has no results.json or comparison.json. Name the directory of a finished "
-                "run or comparison; to finish one, give its command again."
+                f"{path} has no results.json or comparison.json. Name the directory of a model, a "
+                "finished run or a comparison; to finish one, give its command again."
             )
         return [
             _comparison(path, each["experiment"] or title, each, backbone) for each in summaries
@@ -117,8 +130,7 @@ def _galleries(
 
 def _twins(model: Classifier, memory: Memory, eps: float) -> list[Twin]:
     """The first remembered image of each class, then the second, and so on."""
-    ranks = torch.arange(len(memory)) - torch.searchsorted(memory.labels, memory.labels)
-    rows = ranks.argsort(stable=True)[:_MOST_TWINS]
+    rows = ranks_in_class(memory.labels).argsort(stable=True)[:_MOST_TWINS]
     images, labels = memory.images[rows] / 255, memory.labels[rows]
     attack = PGD.with_steps(Threat(eps), 20)
     attacked = attack(cross_entropy(model, labels), images, derive_generator("twins"))

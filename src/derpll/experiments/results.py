@@ -12,7 +12,7 @@ from derpll import __version__
 from derpll.config import Settings
 from derpll.data import ClassName
 from derpll.evaluation import ATTACK, PROTOCOLS, Verdicts, metrics
-from derpll.evaluation.metrics import Estimate
+from derpll.evaluation.figures import percent, score
 from derpll.experiments.journal import Journal, Stage
 from derpll.runtime import Runtime
 from derpll.storage import FORMAT_VERSION
@@ -61,37 +61,23 @@ def summarise(
 def summarise_stage(stage: Stage) -> dict[str, Any]:
     return {"tasks_learned": len(stage[PROTOCOLS[0]])} | {
         protocol: {
-            "all": _score(Verdicts(*map(torch.cat, zip(*tasks, strict=True)))),
-            "tasks": [_score(task) for task in tasks],
+            "all": score(Verdicts(*map(torch.cat, zip(*tasks, strict=True)))),
+            "tasks": [score(task) for task in tasks],
         }
         for protocol, tasks in stage.items()
     }
 
 
 def _final(
-    score: Mapping[str, Any], stages: Sequence[Stage], protocol: str, eps: float
+    last: Mapping[str, Any], stages: Sequence[Stage], protocol: str, eps: float
 ) -> dict[str, Any]:
     strongest = {
-        "robust": score[ATTACK],
-        "robust_interval": score[f"{ATTACK}_interval"],
+        "robust": last[ATTACK],
+        "robust_interval": last[f"{ATTACK}_interval"],
         "robust_attack": ATTACK,
-        "robust_images": score["images"],
+        "robust_images": last["images"],
     }
     clean = [[task.clean for task in stage[protocol]] for stage in stages]
     robust = [[task.robust for task in stage[protocol]] for stage in stages]
-    summaries = {metric.__name__: _percent(metric(clean), metric(robust)) for metric in _METRICS}
-    return {**score, **strongest, "eps": eps, **summaries}
-
-
-def _score(verdicts: Verdicts) -> dict[str, Any]:
-    figures = _percent(*map(metrics.accuracy, verdicts))
-    return {**(figures or {}), "images": len(verdicts.clean)}
-
-
-def _percent(clean: Estimate | None, robust: Estimate | None) -> dict[str, Any] | None:
-    if clean is None or robust is None:
-        return None
-    figures: dict[str, Any] = {}
-    for name, estimate in (("clean", clean), (ATTACK, robust)):
-        figures[name], *figures[f"{name}_interval"] = (round(100 * part, 4) for part in estimate)
-    return figures
+    summaries = {metric.__name__: percent(metric(clean), metric(robust)) for metric in _METRICS}
+    return {**last, **strongest, "eps": eps, **summaries}

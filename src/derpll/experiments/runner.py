@@ -12,7 +12,8 @@ from typing import Any
 from derpll.config import Settings
 from derpll.config.plugins import PLUGGABLE, Plugin, find
 from derpll.config.resolve import resolve
-from derpll.data import ClassName, open_dataset
+from derpll.data import ClassName, Source, open_dataset
+from derpll.errors import InputError
 from derpll.events import EpochEnded, Event, Listener, Notice, TaskBegan
 from derpll.experiments.first_task import first_task_key, shared_first_task
 from derpll.experiments.journal import Journal, identity
@@ -21,7 +22,7 @@ from derpll.experiments.results import summarise, summarise_stage
 from derpll.experiments.scoring import score_tasks
 from derpll.experiments.stream import Stream, plan
 from derpll.learner import Learner
-from derpll.models import BACKBONES
+from derpll.models import BACKBONES, check_backbone
 from derpll.objectives import find_method
 from derpll.reporting import results_csv, show_progress, stage_line
 from derpll.runtime import Runtime
@@ -55,7 +56,7 @@ def execute(settings: Settings, quiet: bool, first_tasks: Path | None = None) ->
 def check_names(settings: Settings) -> None:
     find_method(settings.method)
     find("selector", settings.selector, SELECTORS)
-    find("backbone", settings.backbone, BACKBONES)
+    check_backbone(settings.backbone)
 
 
 def choose_runtime(settings: Settings, stream: Stream, recorded: dict[str, Any]) -> Runtime:
@@ -65,7 +66,7 @@ def choose_runtime(settings: Settings, stream: Stream, recorded: dict[str, Any])
         for name, given in (("device", settings.device), ("precision", settings.precision))
     )
     runtime, shape = Runtime.select(device, precision), stream.train.image_shape
-    if precision == "auto" and isinstance(settings.backbone, Plugin):
+    if precision == "auto" and settings.backbone not in BACKBONES:
         return runtime.suited_to(Learner.create(shape, settings, runtime).model, shape)
     return runtime
 
@@ -79,7 +80,7 @@ def directory_name(settings: Settings, fingerprint: str) -> str:
 
 def _run(settings: Settings, listen: Listener, first_tasks: Path | None) -> dict[str, Any]:
     started = time.perf_counter()
-    dataset = open_dataset(settings.dataset, settings.data_dir, listen)
+    dataset = open_dataset(*Source.of(settings), listen=listen)
     settings, stream = plan(settings, dataset)
     if unscored := stream.unscored_classes():
         listen(Notice(f"No figure covers {', '.join(map(repr, unscored))}: no images to score."))
@@ -89,6 +90,8 @@ def _run(settings: Settings, listen: Listener, first_tasks: Path | None) -> dict
     directory = ModelDirectory(settings.out or Path("runs", directory_name(settings, fingerprint)))
     with directory.writing():
         journal = Journal.open(directory.path)
+        if directory.has_history():
+            raise InputError(f"{directory.path} has learned more since its run. Use another --out.")
         runtime = choose_runtime(settings, stream, journal.identity)
         settings = replace(
             settings,

@@ -8,10 +8,10 @@ import torch
 
 from derpll.config import Settings
 from derpll.data import ClassName, Dataset, ImageSet
-from derpll.data.augment import AUGMENTATIONS
 from derpll.errors import InputError, unknown
 from derpll.objectives import find_method
 from derpll.runtime import derive_generator
+from derpll.training import augmentations
 
 _USUAL_TASK_COUNT = 5
 
@@ -47,7 +47,7 @@ def plan(settings: Settings, dataset: Dataset) -> tuple[Settings, Stream]:
         settings,
         class_order=tuple(order),
         num_tasks=len(tasks),
-        augment=_augmentations(settings, dataset),
+        augment=augmentations(settings, settings.dataset, dataset.mirrorable),
         gamma=find_method(settings.method).gamma if settings.gamma is None else settings.gamma,
     )
     return settled, Stream(tasks, train, scored)
@@ -109,24 +109,3 @@ def _require_images(
             )
             names = ", ".join(map(repr, group))
             raise InputError(f"{settings.dataset} has no {split} images of {names}. {remedy}.")
-
-
-def _augmentations(settings: Settings, dataset: Dataset) -> tuple[str, ...]:
-    if settings.augment is None:
-        suits = {
-            "crop": True,
-            "flip": dataset.mirrorable,
-            "paste": find_method(settings.method).pastes,
-        }
-        return tuple(name for name in AUGMENTATIONS if suits[name])
-    if settings.augment == ("none",):
-        return ()
-    if "none" in settings.augment:
-        raise InputError("augment lists none beside other names. Give one or the other.")
-    if strangers := [name for name in settings.augment if name not in AUGMENTATIONS]:
-        raise unknown("augmentation", strangers[0], [*AUGMENTATIONS, "none"])
-    if "flip" in settings.augment and dataset.mirrorable is False:
-        raise InputError(
-            f"Mirroring changes what {settings.dataset} shows. Take flip out of augment."
-        )
-    return tuple(name for name in AUGMENTATIONS if name in settings.augment)

@@ -1,10 +1,18 @@
 """Someone else's classifier, as a `Classifier`."""
 
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
+from pathlib import Path
+from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from derpll.config.plugins import Plugin
 from derpll.errors import InputError
 from derpll.models.classifier import Classifier
 
@@ -31,13 +39,57 @@ def adopt(model: nn.Module, images: Tensor) -> Classifier:
         assert isinstance(head, nn.Linear)
         adopted = Classifier(nn.Sequential(copy), images.shape[1:])
         adopted.add_task(range(head.out_features))
-        adopted.mean.zero_()
-        adopted.std.fill_(1)
+        adopted.normalise_by([0], [1])
         adopted.head_weight.copy_(head.weight)
         adopted.head_bias.add_(0 if head.bias is None else head.bias)
         if torch.allclose(adopted(images), answers, rtol=1e-3, atol=1e-4):
             return adopted
     raise InputError(
-        "The model's output must be the logits of its last nn.Linear layer, whose input the "
-        "selectors use as features. Take off any softmax or wrapper after that layer."
+        "The model's output must be the logits of its last nn.Linear layer, whose input serves "
+        "as features. Take off any softmax or wrapper after that layer."
     )
+
+
+def call_for_classifier(function: Callable[..., Any], channels: int) -> nn.Module:
+    """A function that needs no argument gets none."""
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return function(channels)
+    return function()
+
+
+def load_classifier(backbone: Plugin, path: Path, size: int) -> Classifier:
+    """The user's classifier with the weights at `path`. Its classes are numbered."""
+    try:
+        weights = safetensors.torch.load_file(path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}. Check --weights.") from error
+    except safetensors.SafetensorError as error:
+        raise InputError(
+            f"{path} is not a safetensors file, or is cut short. Save the weights with "
+            "`safetensors.torch.save_model(model, path)`."
+        ) from error
+    kernels = [tensor.shape[1] for tensor in weights.values() if tensor.ndim == 4]
+    channels = 3 if 3 in kernels or 1 not in kernels else 1
+    model = call_for_classifier(backbone.function, channels)
+    try:
+        safetensors.torch.load_model(model, path)
+    except RuntimeError as error:
+        raise InputError(
+            f"{path} does not fit the network that {backbone} builds. Give a function that builds "
+            f"the whole classifier, as it was saved. {textwrap.shorten(str(error), 400)}"
+        ) from error
+    with trying_size(backbone, size):
+        return adopt(model, torch.rand(2, channels, size, size))
+
+
+@contextmanager
+def trying_size(backbone: str, size: object) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(
+            f"The backbone {backbone} fails on images of {size} pixels: {error}. Give the "
+            "--image-size that it was made for."
+        ) from error

@@ -42,6 +42,19 @@ class Classifier(nn.Module):
         self.head_weight = nn.Parameter(F.pad(self.head_weight.detach(), (0, 0, 0, len(classes))))
         self.head_bias = nn.Parameter(F.pad(self.head_bias.detach(), (0, len(classes))))
 
+    def named_tasks(self) -> list[list[str | int]]:
+        return [[self.classes[position] for position in task] for task in self.tasks]
+
+    def drop_classes(self) -> None:
+        self.classes, self.tasks = [], []
+        self.head_weight = nn.Parameter(self.head_weight.detach()[:0].clone())
+        self.head_bias = nn.Parameter(self.head_bias.detach()[:0].clone())
+
+    def normalise_by(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        """One value for each channel, or one for all."""
+        self.mean.copy_(torch.tensor(mean).view(-1, 1, 1))
+        self.std.copy_(torch.tensor(std).view(-1, 1, 1))
+
     def forward(self, images: Tensor) -> Tensor:
         return F.linear(self.trunk(images), self.head_weight, self.head_bias)
 

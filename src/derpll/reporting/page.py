@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -16,8 +16,14 @@ from derpll.reporting.comparisons import (
     mean_matrices,
 )
 from derpll.reporting.galleries import Gallery
-from derpll.reporting.plots import comparison_plots, run_plots
+from derpll.reporting.plots import comparison_plots, history_plots, run_plots
 from derpll.reporting.runs import run_conditions, run_heading, run_tables, task_lines
+from derpll.reporting.updates import (
+    history_conditions,
+    history_notes,
+    history_tables,
+    model_heading,
+)
 from derpll.reporting.wording import Figures, conditions, value_text
 
 MARK = ".derpll-report"
@@ -28,12 +34,13 @@ _PRIVATE = ("data_dir", "out")
 
 @dataclass(frozen=True)
 class Section:
-    """One directory: a comparison's `summary` and its runs by name, or a single run."""
+    """A comparison's `summary` and its runs by name, a single run, or a model's `history`."""
 
     title: str
-    summary: Figures | None
-    runs: dict[str, dict[str, Any]]
-    galleries: list[Gallery]
+    summary: Figures | None = None
+    runs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    galleries: list[Gallery] = field(default_factory=list)
+    history: Figures | None = None
 
 
 def report_files(sections: Sequence[Section]) -> dict[str, bytes]:
@@ -63,11 +70,20 @@ def report_files(sections: Sequence[Section]) -> dict[str, bytes]:
 
 
 def _contents(section: Section) -> dict[str, Any]:
-    if (summary := section.summary) is None:
+    summary, matrices = section.summary, []
+    if history := section.history:
+        measured, config = history_conditions(history), history["recipe"] | history["limits"]
+        heading, notes, tables = (
+            model_heading(history),
+            history_notes(history),
+            history_tables(history),
+        )
+        plots = history_plots(history, measured)
+    elif summary is None:
         results = _without_paths(*section.runs.values())
         measured, config = run_conditions(results), results["config"]
         heading, notes, tables = run_heading(results), task_lines(results), run_tables(results)
-        plots, matrices = run_plots(results, measured), []
+        plots = run_plots(results, measured)
     else:
         summary = _without_paths(summary)
         measured, config = conditions(*summary["rows"]), summary["config"]
@@ -84,7 +100,9 @@ def _contents(section: Section) -> dict[str, Any]:
         "matrices": matrices,
         "galleries": section.galleries,
         "is_comparison": summary is not None,
-        "config": {name: value_text(name, value) for name, value in config.items()},
+        "config": {
+            name: value_text(name, value) for name, value in config.items() if value is not None
+        },
     }
 
 

@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from derpll.errors import printable
-from derpll.reporting.wording import PROTOCOL_NAMES, Figures, label, value_text
+from derpll.reporting.updates import scored_updates
+from derpll.reporting.wording import FIGURE_NAMES, PROTOCOL_NAMES, Figures, label, value_text
 
 _STYLE = {
     "axes.spines.right": False,
@@ -29,6 +30,10 @@ _STYLE = {
     "text.parse_math": False,
 }
 _OWN_SHARE = " in all; each point uses those of the tasks that it covers"
+_PROTOCOL_PANELS = {
+    protocol: (name.capitalize(), "Accuracy under PGD-20, %")
+    for protocol, name in PROTOCOL_NAMES.items()
+}
 _MOST_CURVES = 10
 _LOG_SCALE_RATIO = 10
 
@@ -42,7 +47,7 @@ class Plot:
 
 
 class Curve(NamedTuple):
-    """Robust accuracy under each protocol, and how far its band reaches either way."""
+    """The accuracy in each panel, and how far its band reaches either way."""
 
     name: str
     x: Sequence[float]
@@ -59,6 +64,26 @@ def run_plots(results: Figures, conditions: str) -> list[Plot]:
         curves.append(Curve(f"task {task + 1}", [s["tasks_learned"] for s in since], scores))
     title = "Forgetting: each task's robust accuracy as later ones are learned"
     return [_plot("forgetting", title, conditions + _OWN_SHARE, "Tasks learned", curves)]
+
+
+def history_plots(info: Figures, conditions: str) -> list[Plot]:
+    if not (updates := scored_updates(info)):
+        return []
+    scores: dict[str, dict[int, Figures]] = defaultdict(dict)
+    for update in updates:
+        for row in (row for row in update["classes"] if row["after"]):
+            scores[str(row["class"])][update["version"]] = row["after"]
+    weakest = sorted(scores, key=lambda name: [*scores[name].values()][-1]["pgd20"])[:_MOST_CURVES]
+    shown = [("all classes", {update["version"]: update["all"] for update in updates})]
+    shown += [(name, each) for name, each in scores.items() if name in weakest]
+    curves = [
+        Curve(name, list(each), {key: [s[key] for s in each.values()] for key in FIGURE_NAMES})
+        for name, each in shown
+    ]
+    which = "each class" if len(scores) == len(weakest) else f"the {len(weakest)} weakest classes"
+    title = f"Class-incremental accuracy of {which}, version by version"
+    panels = {key: (name, "Class-incremental accuracy, %") for key, name in FIGURE_NAMES.items()}
+    return [_plot("history", title, conditions, "Version", curves, panels=panels)]
 
 
 def comparison_plots(summary: Figures, conditions: str) -> list[Plot]:
@@ -121,13 +146,14 @@ def _plot(
     x_label: str,
     curves: Sequence[Curve],
     ticks: dict[float, str] | None = None,
+    panels: dict[str, tuple[str, str]] = _PROTOCOL_PANELS,
 ) -> Plot:
+    """`panels` has each one's title and y label, under its key in the curves."""
     with _figure(legend_rows=-(-len(curves) // 3)) as figure:
-        for axes, protocol in zip(figure.subplots(1, 2), PROTOCOL_NAMES, strict=True):
+        for axes, panel in zip(figure.subplots(1, 2), panels, strict=True):
             for index, curve in enumerate(curves):
-                _draw(axes, curve, protocol, index)
-            axes.set(title=PROTOCOL_NAMES[protocol].capitalize(), xlabel=x_label)
-            axes.set_ylabel("Accuracy under PGD-20, %")
+                _draw(axes, curve, panel, index)
+            axes.set(title=panels[panel][0], xlabel=x_label, ylabel=panels[panel][1])
             _mark(axes, ticks)
         names = [printable(curve.name) for curve in curves]
         figure.legend(axes.lines, names, loc="outside lower center", ncols=3, frameon=False)
@@ -144,12 +170,12 @@ def _figure(legend_rows: int) -> Iterator[Figure]:
         yield Figure(figsize=(9, 3.4 + 0.2 * legend_rows), layout="constrained")
 
 
-def _draw(axes: Axes, curve: Curve, protocol: str, index: int) -> None:
+def _draw(axes: Axes, curve: Curve, panel: str, index: int) -> None:
     # Ten colours, so the dashes change when they come round again.
     colour, dashes = f"C{index % 10}", ("-", "--", ":", "-.")[index // 10 % 4]
-    axes.plot(curve.x, curve.y[protocol], color=colour, linestyle=dashes)
+    axes.plot(curve.x, curve.y[panel], color=colour, linestyle=dashes)
     if curve.band:
-        points = list(zip(curve.y[protocol], curve.band[protocol], strict=True))
+        points = list(zip(curve.y[panel], curve.band[panel], strict=True))
         low, high = ([y + side * reach for y, reach in points] for side in (-1, 1))
         axes.fill_between(curve.x, low, high, color=colour, alpha=0.18, linewidth=0)
 

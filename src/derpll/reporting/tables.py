@@ -37,7 +37,7 @@ class Table:
             )
             for row in rows
         )
-        return "\n".join([_one_line(self.title), *lines])
+        return "\n".join([one_line(self.title), *lines])
 
     def csv(self) -> str:
         return csv_text([[self.title], *self.rows])
@@ -45,7 +45,7 @@ class Table:
     def markdown(self) -> str:
         header, *body = (map(_markdown, row) for row in self._one_line_cells())
         lines = (f"| {' | '.join(row)} |" for row in (header, self._aligned("---", "---:"), *body))
-        return "\n".join([_markdown(_one_line(self.title)), "", *lines, ""])
+        return "\n".join([_markdown(one_line(self.title)), "", *lines, ""])
 
     def latex(self) -> str:
         """A float that needs the booktabs package."""
@@ -53,7 +53,7 @@ class Table:
         return "\n".join(
             [
                 r"\begin{table}\centering",
-                rf"\caption{{{_latex(_one_line(self.title))}}}",
+                rf"\caption{{{_latex(one_line(self.title))}}}",
                 rf"\begin{{tabular}}{{{''.join(self._aligned('l', 'r'))}}}",
                 *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
                 *(r"\end{tabular}", r"\end{table}", ""),
@@ -64,7 +64,7 @@ class Table:
         return [left if column < self.labels else right for column in range(len(self.rows[0]))]
 
     def _one_line_cells(self) -> list[list[str]]:
-        return [list(map(_one_line, row)) for row in self.rows]
+        return [list(map(one_line, row)) for row in self.rows]
 
 
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:
@@ -79,7 +79,7 @@ def _inert(cell: Any) -> Any:
     return f"'{cell}" if is_formula and not _NUMBER.fullmatch(cell) else cell
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return printable(text).replace("\n", r"\n")
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,17 @@ from torch import nn
 
 from derpll import __version__
 from derpll.config import Recipe
-from derpll.config.plugins import Plugin, find
+from derpll.config.plugins import Plugin
 from derpll.config.resolve import validate
 from derpll.errors import InputError
 from derpll.events import Checkpoint
 from derpll.learner import Learner
 from derpll.memory import Memory
-from derpll.models import BACKBONES, Classifier
+from derpll.models import Classifier, build
 from derpll.runtime import Runtime, seeded
 from derpll.storage.records import Record, Tensors, damaged
+
+Backbone = str | Callable[..., nn.Module] | None
 
 _TRAINING = ("weights", "momenta", "averages")
 
@@ -40,13 +42,13 @@ class ModelDirectory:
     def writing(self) -> Iterator[None]:
         """Create the directory if need be, and keep other writers out of it."""
         if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file. Give a directory as --out.")
+            raise InputError(f"{self.path} is a file. Give a directory.")
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(self.path / ".lock").acquire(timeout=0)
         except Timeout:
             raise InputError(
-                f"Another derpll is writing to {self.path}. Wait for it, or use another --out."
+                f"Another derpll is writing to {self.path}. Wait for it, or use another directory."
             ) from None
         with lock:
             yield
@@ -56,15 +58,37 @@ class ModelDirectory:
         description = {
             "derpll": __version__,
             "image_shape": model.image_shape,
-            "tasks": [[model.classes[position] for position in task] for task in model.tasks],
-            "recipe": {field.name: getattr(learner.recipe, field.name) for field in fields(Recipe)},
+            "tasks": model.named_tasks(),
+            "recipe": recipe_fields(learner.recipe),
         }
-        self.model.write(description, weights=model.state_dict(), memory=asdict(memory))
+        self.model.write(description, weights=model.state_dict(), memory=vars(memory))
         self.checkpoint.remove()
+
+    def has_history(self) -> bool:
+        return self.model.exists() and "versions" in self.model.read()[0]
+
+    def require_finished_run(self) -> None:
+        if (self.path / "run.json").exists() and not (self.path / "results.json").exists():
+            raise InputError(f"{self.path} holds an unfinished run. Give its command again first.")
+
+    def require_model(self) -> None:
+        if self.model.exists():
+            return
+        if self.checkpoint.exists():
+            raise InputError(
+                f"{self.path} has not finished its first task. Give the same `derpll run` or "
+                "`derpll learn` command again to continue."
+            )
+        if (self.path / "cells").is_dir():
+            raise InputError(f"{self.path} holds a comparison. Give a directory in its cells/.")
+        raise InputError(
+            f"There is no {self.model.path}. Give the directory that `derpll learn` or "
+            "`derpll run` wrote to."
+        )
 
     def open_model(self, backbone: str | None = None) -> Classifier:
         description, (weights,) = self.model.read("weights")
-        return self._build(description, weights, backbone)
+        return self.assemble(description, weights, backbone)
 
     def open_memory(self) -> Memory:
         return Memory(**self.model.read("memory")[1][0])
@@ -72,17 +96,18 @@ class ModelDirectory:
     def open_learner(self, recipe: Recipe, runtime: Runtime) -> Learner:
         return Learner(self.open_model(recipe.backbone), self.open_memory(), recipe, runtime)
 
-    def save_checkpoint(self, task_index: int, checkpoint: Checkpoint) -> None:
-        position = {"task_index": task_index, "epochs_done": checkpoint.epochs_done}
+    def save_checkpoint(self, task: int | str, checkpoint: Checkpoint) -> None:
+        """`task` is an index in a run, or the hash of an update."""
+        position = {"task_index": task, "epochs_done": checkpoint.epochs_done}
         self.checkpoint.write(position, **{part: getattr(checkpoint, part) for part in _TRAINING})
 
-    def open_checkpoint(self, task_index: int) -> Checkpoint | None:
-        if not self.checkpoint.exists() or self.checkpoint.read()[0]["task_index"] != task_index:
+    def open_checkpoint(self, task: int | str) -> Checkpoint | None:
+        if not self.checkpoint.exists() or self.checkpoint.read()[0]["task_index"] != task:
             return None
         position, parts = self.checkpoint.read(*_TRAINING)
         return Checkpoint(position["epochs_done"], *parts)
 
-    def _build(
+    def assemble(
         self, description: dict[str, Any], weights: Tensors, given: str | None
     ) -> Classifier:
         try:
@@ -92,15 +117,15 @@ class ModelDirectory:
                     f"{self.model.path} has a custom backbone, {backbone!r}, and opening a model "
                     "never imports code. Give it again, as `backbone` or --backbone."
                 )
-            create = (
-                find("backbone", given, BACKBONES)
-                if given and ":" in backbone
-                else BACKBONES[backbone]
-            )
-            with seeded("replaced by the stored weights"):
-                model = Classifier(create(shape[0]), shape)
-            for classes in description["tasks"]:
-                model.add_task(classes)
+            # Weights made in inference mode could never be attacked or trained.
+            with torch.inference_mode(False), seeded("replaced by the stored weights"):
+                model = build(
+                    given if given and ":" in backbone else backbone,
+                    shape,
+                    is_adopted=description.get("adopted", False),
+                )
+                for classes in description["tasks"]:
+                    model.add_task(classes)
         except (KeyError, TypeError, IndexError, RuntimeError) as error:
             raise damaged(
                 self.model.path, f"describes no model that derpll knows ({error})"
@@ -116,26 +141,20 @@ class ModelDirectory:
         return model
 
 
-def load(
-    directory: str | os.PathLike[str], *, backbone: str | Callable[[int], nn.Module] | None = None
-) -> Classifier:
-    """The model in `directory`, as of its last whole task: fp32, on the CPU, in eval mode.
+def recipe_fields(recipe: Recipe) -> dict[str, Any]:
+    return {field.name: getattr(recipe, field.name) for field in fields(Recipe)}
+
+
+def load(directory: str | os.PathLike[str], *, backbone: Backbone = None) -> Classifier:
+    """The model in `directory`, as it is in use: fp32, on the CPU, in eval mode.
 
     It takes N x C x H x W images in [0, 1]. `model.classes` names its logits, in the order learned.
     A model with your own `backbone` needs that function again.
     """
     stored = ModelDirectory(directory)
-    if not stored.model.exists():
-        if stored.checkpoint.exists():
-            raise InputError(
-                f"{stored.path} has not finished its first task. Give the same `derpll run` "
-                "command again to continue."
-            )
-        if (stored.path / "cells").is_dir():
-            raise InputError(f"{stored.path} holds a comparison. Give a directory in its cells/.")
-        raise InputError(
-            f"There is no {stored.model.path}. Give the directory that `derpll run` wrote to."
-        )
-    # Weights made in inference mode could never be attacked or trained.
-    with torch.inference_mode(False):
-        return stored.open_model(None if backbone is None else validate("backbone", backbone))
+    stored.require_model()
+    return stored.open_model(given_backbone(backbone))
+
+
+def given_backbone(backbone: Backbone) -> str | None:
+    return None if backbone is None else validate("backbone", backbone)

@@ -23,11 +23,19 @@ Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
+class Stored:
+    """A part that is on disk already, by its entry in a record's listing."""
+
+    entry: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
 class Record:
     """NAME.json lists its parts, each a file NAME.PART.HASH.safetensors.
 
     A part's file is named by its content, so writing it disturbs nothing. Renaming the JSON file
-    into place is the one moment at which the record changes.
+    into place is the one moment at which the record changes. Parts named PART-1, PART-2
+    and so on are all of the kind PART, so one can take another's place without being copied.
     """
 
     path: Path
@@ -35,50 +43,40 @@ class Record:
     def exists(self) -> bool:
         return self.path.exists()
 
-    def write(self, fields: Mapping[str, Any], **parts: Tensors) -> None:
-        listing = {}
-        for part, tensors in parts.items():
-            # Copied, since safetensors refuses tensors that share memory, as tied weights do.
-            plain = {
-                name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-                for name, tensor in tensors.items()
-            }
-            content = safetensors.torch.save(plain)
-            listing[part] = {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
-            replace_file(self._part_path(part, listing[part]), content)
-        manifest = {"format_version": FORMAT_VERSION, **fields, "parts": listing}
-        replace_file(self.path, json.dumps(manifest, indent=2).encode() + b"\n")
-        self.tidy()
-
-    def read(self, *parts: str) -> tuple[dict[str, Any], list[Tensors]]:
-        """The fields, and the tensors of `parts`."""
-        fields = read_json(self.path)
+    def write(self, fields: Mapping[str, Any], **parts: Tensors | Stored) -> None:
         try:
-            return fields, [self._read_part(part, fields["parts"][part]) for part in parts]
-        except (KeyError, TypeError) as error:
-            raise damaged(self.path, f"was not written by derpll ({error})") from error
+            listing = {part: self._write_part(part, tensors) for part, tensors in parts.items()}
+            manifest = {"format_version": FORMAT_VERSION, **fields, "parts": listing}
+            replace_file(self.path, json.dumps(manifest, indent=2).encode() + b"\n")
+        finally:
+            # After a failure, too: a full disk gets its space back.
+            self.tidy()
 
-    def remove(self) -> None:
-        self.path.unlink(missing_ok=True)
-        self.tidy()
+    def read(self, *parts: str, optional: str = "") -> tuple[dict[str, Any], list[Tensors]]:
+        """The fields, and the tensors of `parts`, all as of one moment."""
+        fields = read_json(self.path)
+        while True:
+            try:
+                listing = fields["parts"]
+                return fields, [
+                    self.read_part(part, listing[part])
+                    if part in listing or part != optional
+                    else {}
+                    for part in parts
+                ]
+            except (KeyError, TypeError) as error:
+                raise damaged(self.path, f"was not written by derpll ({error})") from error
+            except InputError:
+                # A writer may have replaced the record, and deleted its old parts.
+                if fields == (fields := read_json(self.path)):
+                    raise
 
-    def tidy(self) -> None:
-        """Delete the parts that the record no longer lists."""
-        listing = self.read()[0]["parts"] if self.exists() else {}
-        keep = {self._part_path(part, entry) for part, entry in listing.items()}
-        ours = re.compile(rf"{self.path.stem}\.\w+\.[0-9a-f]{{12}}\.safetensors(\.partial)?")
-        for path in self.path.parent.iterdir():
-            if ours.fullmatch(path.name) and path not in keep:
-                path.unlink()
-
-    def _part_path(self, part: str, entry: Mapping[str, Any]) -> Path:
-        return self.path.parent / f"{self.path.stem}.{part}.{entry['sha256'][:12]}.safetensors"
-
-    def _read_part(self, part: str, entry: Mapping[str, Any]) -> Tensors:
+    def read_part(self, part: str, entry: Mapping[str, Any]) -> Tensors:
         path = self._part_path(part, entry)
-        if not path.is_file():
-            raise damaged(path, "is missing")
-        content = path.read_bytes()
+        try:
+            content = path.read_bytes()
+        except FileNotFoundError:
+            raise damaged(path, "is missing") from None
         if hashlib.sha256(content).hexdigest() != entry["sha256"]:
             raise damaged(
                 path,
@@ -86,6 +84,40 @@ class Record:
                 f"match the checksum in {self.path.name}, which is for {entry['bytes']:,} bytes",
             )
         return safetensors.torch.load(content)
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
+        self.tidy()
+
+    def leftovers(self) -> list[Path]:
+        """The files of parts that the record does not list."""
+        listing = self.read()[0]["parts"] if self.exists() else {}
+        keep = {self._part_path(part, entry) for part, entry in listing.items()}
+        ours = re.compile(
+            rf"{self.path.stem}\.(json\.partial|\w+\.[0-9a-f]{{12}}\.safetensors(\.partial)?)"
+        )
+        return [p for p in self.path.parent.iterdir() if ours.fullmatch(p.name) and p not in keep]
+
+    def tidy(self) -> None:
+        for path in self.leftovers():
+            path.unlink()
+
+    def _part_path(self, part: str, entry: Mapping[str, Any]) -> Path:
+        kind = part.partition("-")[0]
+        return self.path.parent / f"{self.path.stem}.{kind}.{entry['sha256'][:12]}.safetensors"
+
+    def _write_part(self, part: str, tensors: Tensors | Stored) -> Mapping[str, Any]:
+        if isinstance(tensors, Stored):
+            return tensors.entry
+        # Copied, since safetensors refuses tensors that share memory, as tied weights do.
+        plain = {
+            name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, tensor in tensors.items()
+        }
+        content = safetensors.torch.save(plain)
+        entry = {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+        replace_file(self._part_path(part, entry), content)
+        return entry
 
 
 def read_json(path: Path, remedy: str = _RESTORE) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The one training loop, and the batches that feed it."""
 
-from derpll.training.batches import Batches
-from derpll.training.loop import train
+from derpll.training.batches import Batches, augmentations
+from derpll.training.loop import epochs_for, train
 
-__all__ = ["Batches", "train"]
+__all__ = ["Batches", "augmentations", "epochs_for", "train"]

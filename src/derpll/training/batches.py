@@ -8,9 +8,10 @@ from torch import Tensor
 
 from derpll.config import Recipe
 from derpll.data import ImageSet
-from derpll.data.augment import crop, flip, paste
+from derpll.data.augment import AUGMENTATIONS, crop, flip, paste, zoom
+from derpll.errors import InputError, unknown
 from derpll.memory import Memory
-from derpll.objectives import Batch, Method
+from derpll.objectives import Batch, Method, find_method
 from derpll.runtime import Runtime, derive_generator
 
 
@@ -22,21 +23,24 @@ class Batches:
     ) -> None:
         self._runtime = runtime
         self._augment = recipe.augment or ()
-        images, labels = task.images, task.labels
+        images, labels, rows = task.images, task.labels, _evened_out(task.labels)
         if method.memory == "pooled":
-            images, labels = torch.cat([images, memory.images]), torch.cat([labels, memory.labels])
-        self._images, self._labels, self._memory_images, self._memory_labels = (
-            tensor.to(runtime.device) for tensor in (images, labels, memory.images, memory.labels)
+            rows = torch.cat([rows, len(labels) + torch.arange(len(memory))])
+            images = torch.cat([images[:], memory.images])
+            labels = torch.cat([labels, memory.labels])
+        self._images = images.to(runtime.device) if isinstance(images, Tensor) else images
+        self._rows, self._labels, self._memory_images, self._memory_labels = (
+            tensor.to(runtime.device) for tensor in (rows, labels, memory.images, memory.labels)
         )
         # Batch norm needs two images.
-        self._size = max(2, min(recipe.batch_size, len(labels)))
+        self._size = max(2, min(recipe.batch_size, len(rows)))
         self._replay_size = recipe.replay_size if len(memory) and method.memory != "none" else 0
-        counts = _expected_counts(labels, self._size, len(task.classes))
+        counts = _expected_counts(labels[rows], self._size, len(task.classes))
         counts += _expected_counts(memory.labels, self._replay_size, len(task.classes))
         self._log_shares = (counts / counts.sum()).log().to(runtime.device)
 
     def __len__(self) -> int:
-        return math.ceil(len(self._labels) / self._size)
+        return math.ceil(len(self._rows) / self._size)
 
     def epoch(self, *key: int) -> Iterator[Batch]:
         """The batches for a (seed, task, epoch). Those of the task do not depend on the memory."""
@@ -44,7 +48,7 @@ class Batches:
             derive_generator(*key, purpose, device=self._runtime.device)
             for purpose in ("task", "memory")
         )
-        task_rows = self._deal(len(self._labels), self._size, new)
+        task_rows = self._rows[self._deal(len(self._rows), self._size, new)]
         memory_rows = self._deal(len(self._memory_labels), self._replay_size, old)
         for rows, recalled in zip(task_rows, memory_rows, strict=True):
             images = self._augmented(self._images[rows], new)
@@ -67,10 +71,33 @@ class Batches:
         return order.flatten()[:needed].view(len(self), size)
 
     def _augmented(self, images: Tensor, generator: torch.Generator) -> Tensor:
-        for name, transform in (("crop", crop), ("flip", flip)):
+        for name, transform in (("crop", crop), ("zoom", zoom), ("flip", flip)):
             if name in self._augment and len(images):
                 images = transform(images, generator)
         return images
+
+
+def augmentations(recipe: Recipe, source: str, mirrorable: bool | None) -> tuple[str, ...]:
+    """The recipe's own, checked, or else those that are safe for its method and its images."""
+    if recipe.augment is None:
+        suits = {"crop": True, "flip": mirrorable, "paste": find_method(recipe.method).pastes}
+        return tuple(name for name in AUGMENTATIONS if suits.get(name))
+    if recipe.augment == ("none",):
+        return ()
+    if "none" in recipe.augment:
+        raise InputError("augment lists none beside other names. Give one or the other.")
+    if strangers := [name for name in recipe.augment if name not in AUGMENTATIONS]:
+        raise unknown("augmentation", strangers[0], [*AUGMENTATIONS, "none"])
+    if "flip" in recipe.augment and mirrorable is False:
+        raise InputError(f"Mirroring changes what {source} shows. Take flip out of augment.")
+    return tuple(name for name in AUGMENTATIONS if name in recipe.augment)
+
+
+def _evened_out(labels: Tensor) -> Tensor:
+    """Every row, with a class that is k times smaller than the largest repeated √k times."""
+    sizes = labels.bincount()
+    repeats = (sizes.max() / sizes[labels]).sqrt().round().long()
+    return torch.arange(len(labels)).repeat_interleave(repeats)
 
 
 def _expected_counts(labels: Tensor, drawn: int, class_count: int) -> Tensor:

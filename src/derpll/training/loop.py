@@ -18,9 +18,9 @@ from derpll.runtime import Runtime, derive_generator, seeded
 from derpll.training.averaging import WeightAverage
 from derpll.training.batches import Batches
 from derpll.training.norms import MEASURED_BATCHES, SHORT_TASK_STEPS, measuring_norms
+from derpll.training.optimizers import create_optimizer, momenta_of, one_cycle, restore_momenta
 
-_MOMENTUM = 0.9
-_WARM_UP = 0.25
+_EPOCH_RANGE = (4, 200)
 
 
 def train(
@@ -36,34 +36,31 @@ def train(
     checkpoint: Checkpoint | None = None,
 ) -> None:
     """Train `model` in place, from the start or from `checkpoint`, and leave it in eval mode."""
-    optimizer = torch.optim.SGD(
-        model.parameters(),
-        recipe.lr,
-        _MOMENTUM,
-        weight_decay=recipe.weight_decay,
-        nesterov=True,
-        foreach=True,
-    )
-    steps = recipe.epochs * len(batches)
+    optimizer = create_optimizer(model, recipe)
+    epochs = epochs_for(recipe, len(batches))
+    steps = epochs * len(batches)
     # A first task has no memory to overfit, and random weights would only blur its average.
     average = WeightAverage(model, span=recipe.averaging * steps if teacher else 0)
     if checkpoint:
-        _restore(model, optimizer, checkpoint)
+        model.load_state_dict(checkpoint.weights)
+        restore_momenta(model, optimizer, checkpoint.momenta)
         average.restore(checkpoint.averages)
     frozen = runtime.freeze(model)
-    pgd = PGD.with_steps(Threat(recipe.eps), recipe.attack_steps)
     gamma = method.gamma if recipe.gamma is None else recipe.gamma
 
     def losses_of(epoch: int) -> Iterator[Losses]:
         key = (recipe.seed, task_index, epoch)
         noise = derive_generator(*key, "attack", device=runtime.device)
+        # At full strength from the start, an attack drives a new network to one answer for all.
+        strength = min((epoch + 1) / max(recipe.ramp * epochs, 1), 1)
+        pgd = PGD.with_steps(Threat(strength * recipe.eps), recipe.attack_steps)
         student = Student(partial(runtime.forward, model), frozen, pgd, noise)
         for batch in batches.epoch(*key):
             frozen.refresh()
             yield method.objective(batch, student, teacher)
 
     model.train()
-    for epoch in range(checkpoint.epochs_done if checkpoint else 0, recipe.epochs):
+    for epoch in range(checkpoint.epochs_done if checkpoint else 0, epochs):
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=runtime.device))
         with seeded(recipe.seed, task_index, epoch, "dropout", device=runtime.device):
             for step, losses in enumerate(losses_of(epoch), start=epoch * len(batches)):
@@ -80,14 +77,14 @@ def train(
         if cause := _fault(model, means):
             raise _diverged(cause, epoch + 1, task_index, recipe)
         state = Checkpoint(
-            epoch + 1, model.state_dict(), _momenta(model, optimizer), average.tensors
+            epoch + 1, model.state_dict(), momenta_of(model, optimizer), average.tensors
         )
-        listen(EpochEnded(state, recipe.epochs, means))
+        listen(EpochEnded(state, epochs, means))
 
     average.apply()
     if steps < SHORT_TASK_STEPS:
         with measuring_norms(model), seeded(recipe.seed, task_index, device=runtime.device):
-            passes = chain.from_iterable(map(losses_of, range(recipe.epochs)))
+            passes = chain.from_iterable(map(losses_of, reversed(range(epochs))))
             for _ in islice(passes, MEASURED_BATCHES):
                 pass
     model.eval()
@@ -95,12 +92,13 @@ def train(
     with torch.no_grad():
         answers = model(next(batches.epoch(recipe.seed, task_index, 0)).images)
     if not answers.isfinite().all():
-        raise _diverged("the logits overflowed", recipe.epochs, task_index, recipe)
+        raise _diverged("the logits overflowed", epochs, task_index, recipe)
 
 
-def one_cycle(progress: float) -> float:
-    """The share of the peak learning rate: straight up from 0, then straight down to 0."""
-    return min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
+def epochs_for(recipe: Recipe, batches: int) -> int:
+    """The recipe's epochs, or as many as suit a task of so many batches."""
+    fewest, most = _EPOCH_RANGE
+    return recipe.epochs or min(max(round(recipe.steps / batches), fewest), most)
 
 
 def _total(losses: Losses, gamma: float, method: str) -> Tensor:
@@ -112,21 +110,6 @@ def _total(losses: Losses, gamma: float, method: str) -> Tensor:
         )
     terms = [gamma * loss if name == "distillation" else loss for name, loss in losses.items()]
     return torch.stack(terms).sum()
-
-
-def _momenta(model: nn.Module, optimizer: torch.optim.SGD) -> dict[str, Tensor]:
-    return {
-        name: optimizer.state[parameter]["momentum_buffer"]
-        for name, parameter in model.named_parameters()
-        if parameter in optimizer.state
-    }
-
-
-def _restore(model: nn.Module, optimizer: torch.optim.SGD, checkpoint: Checkpoint) -> None:
-    model.load_state_dict(checkpoint.weights)
-    for name, momentum in checkpoint.momenta.items():
-        parameter = model.get_parameter(name)
-        optimizer.state[parameter]["momentum_buffer"] = torch.empty_like(parameter).copy_(momentum)
 
 
 def _fault(model: nn.Module, losses: dict[str, float]) -> str:

@@ -1,0 +1,95 @@
+"""How a model does on each class, and what an update cost the old ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from derpll.attacks import Threat
+from derpll.data import ImageSet
+from derpll.evaluation import Judge, Verdicts
+from derpll.evaluation.figures import named, score
+from derpll.evaluation.metrics import paired_drop
+from derpll.events import Listener, Progressed
+from derpll.models import Classifier
+from derpll.runtime import Runtime, derive_generator
+
+
+@dataclass(frozen=True)
+class Examiner:
+    """Its verdicts follow from the model, the images and the seed, whichever command asks."""
+
+    judge: Judge
+    threat: Threat
+    seed: int
+    listen: Listener
+
+    @classmethod
+    def of(
+        cls, model: Classifier, runtime: Runtime, eps: float, seed: int, listen: Listener
+    ) -> Self:
+        runtime.place(model)
+        return cls(Judge.of(model, runtime), Threat(eps), seed, listen)
+
+    def __call__(self, images: ImageSet, among: list[int] | None = None) -> Verdicts:
+        if not len(images):
+            return Verdicts(*torch.zeros(2, 0, dtype=torch.bool))
+        done = 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            self.listen(Progressed("evaluating", done, len(images)))
+
+        noise = derive_generator(self.seed, "appraisal", device=self.judge.runtime.device)
+        return self.judge(images.images, images.labels, self.threat, noise, among, advance)
+
+    def task_aware(self, images: ImageSet, tasks: Sequence[list[int]]) -> Verdicts:
+        parts = [self(images.take(torch.isin(images.labels, torch.tensor(t))), t) for t in tasks]
+        return Verdicts(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def class_scores(verdicts: Verdicts, labels: Tensor, count: int) -> list[dict[str, Any] | None]:
+    return [score(_rows(verdicts, labels == label)) for label in range(count)]
+
+
+def before_and_after(
+    old: Examiner | None, new: Examiner, known: int, held_out: ImageSet, trained: Tensor
+) -> dict[str, Any]:
+    """`known` classes came before the update, and `trained` counts each class's new images."""
+    is_old, count = held_out.labels < known, len(held_out.classes)
+    old_images, after = held_out.take(is_old), new(held_out)
+    before = (old or new)(old_images)
+    rows = zip(
+        held_out.classes,
+        trained.tolist(),
+        class_scores(before, old_images.labels, count),
+        class_scores(after, held_out.labels, count),
+        strict=True,
+    )
+    report: dict[str, Any] = {
+        "classes": [
+            {"class": name, "new": position >= known, "trained": size, "before": was, "after": now}
+            for position, (name, size, was, now) in enumerate(rows)
+        ],
+        "all": score(after),
+        "old_classes": None,
+    }
+    if len(old_images):
+        now = _rows(after, is_old)
+        # Without the new outputs, only forgetting is left to lose an image.
+        alone = new(old_images, among=list(range(known))) if count > known else now
+        report["old_classes"] = {
+            "before": score(before),
+            "after": score(now),
+            **named("drop", paired_drop(before.robust, now.robust)),
+            **named("forgotten", paired_drop(before.robust, alone.robust)),
+            **named("taken_by_new_classes", paired_drop(alone.robust, now.robust)),
+        }
+    return report
+
+
+def _rows(verdicts: Verdicts, rows: Tensor) -> Verdicts:
+    return Verdicts(verdicts.clean[rows], verdicts.robust[rows])

@@ -1,0 +1,259 @@
+"""`derpll.learn`: one update of a model directory, from images to a new version."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from derpll.config import Update
+from derpll.config.plugins import Plugin
+from derpll.data import ClassName, ImageSet
+from derpll.data.reading import read
+from derpll.data.sources import Listing
+from derpll.data.splits import training_split
+from derpll.errors import InputError, UpdateRefused, some
+from derpll.evaluation import ATTACK
+from derpll.events import Checkpoint, EpochEnded, Event, Listener, Notice, TaskBegan
+from derpll.learner import Learner
+from derpll.lifecycle.appraisal import Examiner, before_and_after
+from derpll.lifecycle.holdout import Division, divide
+from derpll.lifecycle.inputs import list_images, refuse_positions
+from derpll.lifecycle.planning import (
+    adopted_classes,
+    first_history,
+    first_model,
+    given_settings,
+    limits_of,
+    settle_update,
+)
+from derpll.models import BACKBONES
+from derpll.reporting import show_progress
+from derpll.reporting.updates import refusal
+from derpll.reporting.wording import eps_text
+from derpll.runtime import Runtime
+from derpll.storage import History, ModelDirectory, Version
+from derpll.storage.directory import recipe_fields
+
+# Neither changes what is learned.
+_INCIDENTAL = ("max_drop", "skip_unreadable", "device", "weights")
+_WORK_FOR_EACH_CHECKPOINT = 20
+
+
+def learn(
+    directory: str | os.PathLike[str],
+    images: Any,
+    labels: Any = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+    **flags: Any,
+) -> dict[str, Any]:
+    """Teach the model in `directory` the classes of `images`, and return how each class fared.
+
+    Args:
+        directory: The model. The first call creates it.
+        images: The path of a folder, a CSV, an `.npz` or Parquet; a `Dataset` of (image, label)
+            pairs; or, with `labels`, a tensor, an array or a list of images.
+        labels: For each image, its class's name: text or a whole number.
+        config: A TOML file of settings.
+        quiet: Show no progress on standard error.
+        **flags: The flags of `derpll learn`, such as `eps="4/255"` or `max_drop=5`.
+
+    Raises:
+        UpdateRefused: The old classes lost more than `max_drop`. The model in use stays.
+    """
+    given, stored = given_settings(flags, config), ModelDirectory(directory)
+    runtime = Runtime.select(given.get("device", "auto"), given.get("precision", "auto"))
+    with runtime.isolated(), show_progress(quiet) as listen, _claiming(stored):
+        history = History.open(stored) if stored.model.exists() else None
+        settings = settle_update(given, history)
+        known = history.current.classes if history else adopted_classes(settings)
+        splits = list_images(images, labels, known, listen)
+        listing = training_split(images, splits)
+        if len(splits) > 1:
+            listen(Notice("Learning from the train split. `derpll evaluate` scores the other."))
+        model = history.model(settings.backbone) if history else first_model(settings, listing)
+        history = history or first_history(stored, model, settings)
+        if settings.precision == "auto" and settings.backbone not in BACKBONES:
+            runtime = runtime.suited_to(model, model.image_shape)
+        learner = Learner(model, history.memory, settings, runtime)
+        return _update(history, learner, settings, listing, given, listen)
+
+
+@contextmanager
+def _claiming(directory: ModelDirectory) -> Iterator[None]:
+    """Hold the lock. A first call that is refused leaves nothing behind."""
+    path, is_new = directory.path, not directory.path.exists()
+    if path.is_dir() and not directory.model.exists():
+        ours = (".", "model.", "checkpoint.", "lost+found")
+        if strangers := sorted(p.name for p in path.iterdir() if not p.name.startswith(ours)):
+            raise InputError(
+                f"{path} holds {some(strangers)}, and no model. Give the model's directory first "
+                "and the images second; a new model needs a new or empty directory."
+            )
+    directory.require_finished_run()
+    with directory.writing():
+        try:
+            directory.model.tidy()
+            yield
+        finally:
+            if is_new and {item.name for item in path.iterdir()} <= {".lock"}:
+                with suppress(OSError):
+                    (path / ".lock").unlink(missing_ok=True)
+                    path.rmdir()
+
+
+def _update(
+    history: History,
+    learner: Learner,
+    settings: Update,
+    listing: Listing,
+    given: Mapping[str, Any],
+    listen: Listener,
+) -> dict[str, Any]:
+    old, runtime = learner.model, learner.runtime
+    (new,) = read([listing], old.image_shape, old.classes, settings.skip_unreadable, listen)
+    refuse_positions(listing.name, new.images.classes, old.classes)
+    lesson = _hash(
+        new.keys.numpy().tobytes(), new.images.labels.tolist(), new.images.classes, given
+    )
+    if history.versions and history.current.lesson == lesson and history.current.update:
+        listen(Notice(f"Version {history.in_use} has learned these images: nothing is trained."))
+        history.directory.checkpoint.remove()
+        return _gated(history.current.update, settings.max_drop, None)
+    classes = learner.classes_after(new.images)
+    number = history.versions[-1].number + 1 if history.versions else 1
+    if history.versions:
+        history.drop_later_versions()
+        history.limit_to(limits_of(settings))
+    division = divide(new, listing, classes, history, listen)
+    _check(division, history, settings, old.classes, listing)
+    _announce(division, history, learner, listen)
+    del new
+
+    learner.memory = history.memory
+    start = (history.in_use, old.classes, history.memory.labels.tolist(), history.limits)
+    key = _hash(lesson, start, recipe_fields(settings), runtime)
+    save, checkpoint = _checkpoints(history.directory, key, listen)
+    learner.learn(division.train, save, checkpoint, division.held_out.sizes(len(classes)))
+
+    examiners = [
+        Examiner.of(model, runtime, settings.eps, settings.seed, listen) if model.classes else None
+        for model in (old, learner.model)
+    ]
+    held_out = ImageSet(division.held_out.images, division.held_out.labels, tuple(classes))
+    assert examiners[1] is not None
+    update = {
+        "version": number,
+        "protocol": "class_incremental",
+        "attack": ATTACK,
+        "eps": settings.eps,
+        **before_and_after(
+            examiners[0], examiners[1], len(old.classes), held_out, division.train.class_sizes()
+        ),
+    }
+    report = _gated(update, settings.max_drop, history.in_use)
+    history.memory, history.held_out = learner.memory, division.held_out
+    version = Version(
+        number,
+        learner.model.named_tasks(),
+        recipe_fields(settings),
+        floors=division.floors,
+        date=datetime.now(UTC).isoformat(timespec="seconds"),
+        lesson=lesson,
+        update=update,
+    )
+    history.append(version, learner.model.state_dict())
+    history.write()
+    return report
+
+
+def _check(
+    division: Division, history: History, settings: Update, old: list[ClassName], listing: Listing
+) -> None:
+    if not len(division.train):
+        raise InputError(f"Every image of {listing.name} is a held-out image. Give others.")
+    seen = division.train.class_sizes() + history.memory.sizes(len(division.train.classes))
+    lacking = [repr(name) for name, size in zip(old, seen, strict=False) if not size]
+    if lacking and not history.directory.model.exists():
+        raise InputError(
+            f"{listing.name} has no images of the adopted classes {some(lacking)}, so nothing "
+            "would keep them from being forgotten. Add some of each, this once. To drop those "
+            "classes instead, give --classes none."
+        )
+    if old and settings.max_drop is not None and not (division.held_out.labels < len(old)).any():
+        raise InputError(
+            f"max_drop needs held-out images of the old classes, and {history.directory.path} has "
+            "none. Add new images of them, with room under memory and holdout, or leave it out."
+        )
+
+
+def _announce(division: Division, history: History, learner: Learner, listen: Listener) -> None:
+    recipe, runtime, train = learner.recipe, learner.runtime, division.train
+    if division.copies:
+        listen(Notice(f"Not training on {division.copies:,} copies of held-out images."))
+    count = len(train.classes)
+    is_full = history.memory.sizes(count) + history.held_out.sizes(count) >= recipe.memory
+    if full := [repr(train.classes[i]) for i in train.labels.unique() if is_full[i]]:
+        listen(Notice(f"The memory of {some(full)} is full: new images are learned, not stored."))
+    listen(
+        Notice(
+            f"Learning {len(train):,} images with {recipe.backbone} at "
+            f"{' x '.join(map(str, train.image_shape[1:]))} pixels, L∞ ε = {eps_text(recipe.eps)} "
+            f"({runtime.device}, {runtime.precision})."
+        )
+    )
+    listen(TaskBegan(0, 1))
+
+
+def _checkpoints(
+    directory: ModelDirectory, key: str, listen: Listener
+) -> tuple[Listener, Checkpoint | None]:
+    """A listener that saves them as often as is cheap, and the last that it saved before."""
+    due = 0.0
+
+    def save(event: Event) -> None:
+        nonlocal due
+        if isinstance(event, EpochEnded):
+            start = time.monotonic()
+            if start >= due or event.checkpoint.epochs_done == event.epochs:
+                directory.save_checkpoint(key, event.checkpoint)
+                due = start + _WORK_FOR_EACH_CHECKPOINT * (time.monotonic() - start)
+        listen(event)
+
+    try:
+        checkpoint = directory.open_checkpoint(key)
+    except InputError:
+        listen(Notice(f"{directory.checkpoint.path} is damaged: this update starts afresh."))
+        directory.checkpoint.remove()
+        return save, None
+    if checkpoint:
+        listen(Notice(f"Continuing after epoch {checkpoint.epochs_done}."))
+    return save, checkpoint
+
+
+def _gated(update: Mapping[str, Any], max_drop: float | None, stays: int | None) -> dict[str, Any]:
+    old = update["old_classes"]
+    accepted = stays is None or max_drop is None or old is None or old["drop"] <= max_drop
+    report = {**update, "max_drop": max_drop, "accepted": accepted}
+    if stays and not accepted:
+        raise UpdateRefused(refusal(report, stays), report)
+    return report
+
+
+def _hash(*parts: Any) -> str:
+    def plain(part: Any) -> Any:
+        if not isinstance(part, Mapping):
+            return hashlib.sha256(part).hexdigest() if isinstance(part, bytes) else part
+        return {
+            name: value.digest if isinstance(value, Plugin) else value
+            for name, value in part.items()
+            if name not in _INCIDENTAL
+        }
+
+    text = json.dumps(list(map(plain, parts)), sort_keys=True, default=repr)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,153 @@
+"""What an update starts from: its settings, and the model as it stands or a new one."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from derpll.config import Update
+from derpll.config.plugins import Plugin, find
+from derpll.config.presets import PRETRAINED_SIZE, USUAL_SIZE
+from derpll.config.resolve import gather, is_pretrained, validate, with_preset
+from derpll.config.settings import Adoption
+from derpll.data.reading import check_case, suited_shape
+from derpll.data.sources import Listing
+from derpll.data.sources.listing import class_name
+from derpll.errors import InputError
+from derpll.learner import Learner
+from derpll.memory import Memory
+from derpll.models import Classifier, check_backbone
+from derpll.models.adoption import load_classifier
+from derpll.objectives import find_method
+from derpll.reporting.wording import value_text
+from derpll.runtime import Runtime, seeded
+from derpll.selection import SELECTORS
+from derpll.storage import History, Limits, ModelDirectory, Version
+from derpll.storage.directory import recipe_fields
+from derpll.training import augmentations
+
+_ADOPTION = [setting.name for setting in fields(Adoption)]
+
+
+def given_settings(
+    flags: Mapping[str, Any], config: str | os.PathLike[str] | None
+) -> dict[str, Any]:
+    return gather(flags, config, partial(validate, kind=Update))
+
+
+def settle_update(given: Mapping[str, Any], history: History | None) -> Update:
+    """A flag overrides what the model remembers of its earlier flags, and that the defaults."""
+    remembered = {} if history is None else _remembered(given, history)
+    settings = Update(**with_preset("photos", {**remembered, **given}))
+    if find_method(settings.method).all_at_once:
+        raise InputError("joint needs every class at once. Use it with `derpll run`.")
+    find("selector", settings.selector, SELECTORS)
+    check_backbone(settings.backbone)
+    if settings.holdout is not None and settings.holdout >= settings.memory:
+        raise InputError(
+            f"memory = {settings.memory} counts the held-out images too, so holdout = "
+            f"{settings.holdout} would leave none to remember. Raise memory, or lower holdout."
+        )
+    if history is None:
+        _check_adoption(settings)
+    return replace(settings, augment=augmentations(settings, "these images", mirrorable=None))
+
+
+def limits_of(settings: Update) -> Limits:
+    return Limits(settings.memory, settings.holdout, settings.keep)
+
+
+def adopted_classes(settings: Update) -> list[str | int]:
+    names = () if settings.classes == ("none",) else settings.classes or ()
+    return [class_name(name) if isinstance(name, str) else name for name in names]
+
+
+def first_model(settings: Update, listing: Listing) -> Classifier:
+    if settings.weights is None:
+        usual = PRETRAINED_SIZE if is_pretrained(settings.backbone) else USUAL_SIZE
+        shape = suited_shape(listing, settings.image_size, usual)
+        return Learner.create(shape, settings, Runtime.select("cpu")).model
+    assert isinstance(settings.backbone, Plugin)
+    assert settings.image_size is not None
+    with seeded(settings.seed, "weights"):
+        path = Path(settings.weights).expanduser()
+        model = load_classifier(settings.backbone, path, settings.image_size)
+    for name in ("mean", "std"):
+        if len(values := getattr(settings, name) or [0]) not in (1, model.image_shape[0]):
+            raise InputError(f"{name} has {len(values)} values. Give one for each channel.")
+    model.normalise_by(settings.mean or [0], settings.std or [1])
+    if not (names := adopted_classes(settings)):
+        model.drop_classes()
+    elif len(set(map(str, names))) != len(names) or len(names) != len(model.classes):
+        raise InputError(
+            f"{path} has {len(model.classes)} outputs, and classes has "
+            f"{len(set(map(str, names)))} different names. Name each output once, in order."
+        )
+    check_case("classes", names, ())
+    model.classes = names
+    return model.requires_grad_()
+
+
+def first_history(directory: ModelDirectory, model: Classifier, settings: Update) -> History:
+    """An adopted classifier is version 1, as it came."""
+    empty, is_adopted = Memory.empty(model.image_shape), settings.weights is not None
+    history = History(directory, model.image_shape, is_adopted, limits_of(settings), empty, empty)
+    if model.classes:
+        version = Version(1, model.named_tasks(), recipe_fields(settings))
+        history.append(version, model.state_dict())
+    return history
+
+
+def _remembered(given: Mapping[str, Any], history: History) -> dict[str, Any]:
+    recipe, path = dict(history.current.recipe), history.directory.path
+    fixed = {
+        "eps": recipe["eps"],
+        "backbone": recipe["backbone"],
+        "image_size": max(history.image_shape[1:]),
+    }
+    for name, value in fixed.items():
+        # A function may have moved. Whether it is the same network shows when the weights load.
+        is_own = name == "backbone" and ":" in value and isinstance(given.get(name), Plugin)
+        if name in given and not is_own and not _is_same(given[name], value):
+            raise InputError(
+                f"{path} was created with {name} {value_text(name, value)}, which cannot change. "
+                f"Leave {name} out, or start a new directory."
+            )
+    for name in ("method", "selector", "backbone"):
+        if ":" in recipe[name] and name not in given:
+            raise InputError(
+                f"{path} has a custom {name}, {recipe[name]!r}, and opening a model never imports "
+                f"code. Give it again, as `{name}` or --{name}."
+            )
+    if given.get("method", recipe["method"]) != recipe["method"]:
+        recipe["gamma"] = None
+    if given.get("optimizer", recipe.get("optimizer")) != recipe.get("optimizer"):
+        del recipe["lr"], recipe["weight_decay"]
+    # The next folder may be a hundred times as large, or as small.
+    recipe.pop("epochs")
+    recipe["augment"] = tuple(recipe["augment"] or ["none"])
+    return recipe | vars(history.limits)
+
+
+def _is_same(given: Any, value: Any) -> bool:
+    """0.0157 is 4/255."""
+    return abs(given - value) < 1e-4 if isinstance(value, float) else bool(given == value)
+
+
+def _check_adoption(settings: Update) -> None:
+    if settings.weights is None:
+        if stray := [name for name in _ADOPTION if getattr(settings, name) is not None]:
+            raise InputError(f"{stray[0]} describes your own classifier. Give its weights too.")
+    elif not isinstance(settings.backbone, Plugin):
+        raise InputError(
+            "weights needs the function that builds their classifier: --backbone module:function."
+        )
+    elif not settings.classes:
+        raise InputError(
+            "weights needs the names of the classifier's outputs, in order: --classes cat,dog. "
+            "To keep only its features, give --classes none."
+        )
+    elif settings.image_size is None:
+        raise InputError("weights needs the size of the classifier's images: give --image-size.")

@@ -1,0 +1,186 @@
+"""A model's versions and the images that they share, changed in one step or not at all."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from derpll import __version__
+from derpll.data import ClassName
+from derpll.memory import Memory, ranks_in_class
+from derpll.models import Classifier
+from derpll.storage.directory import ModelDirectory
+from derpll.storage.records import Stored, Tensors, damaged
+
+_USUAL_HOLDOUT = 30
+_HOLDOUT_SHARE = 0.3
+_HEAD = ("head_weight", "head_bias")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """`memory` counts every stored image of a class, remembered or held out."""
+
+    memory: int
+    holdout: int | None = None
+    keep: int = 3
+
+    @property
+    def most_held_out(self) -> int:
+        usual = min(_USUAL_HOLDOUT, int(_HOLDOUT_SHARE * self.memory))
+        return usual if self.holdout is None else self.holdout
+
+
+@dataclass
+class Version:
+    """Images are only ever appended, so a version's own are the first `remembered` and `held_out`.
+
+    `floors` has, for each class, the lowest key of any image that was trained on. `lesson` is a
+    hash of the images and flags that made this version, and `update` the figures that it reported.
+    """
+
+    number: int
+    tasks: list[list[ClassName]]
+    recipe: dict[str, Any]
+    remembered: int = 0
+    held_out: int = 0
+    floors: list[int | None] = field(default_factory=list)
+    date: str | None = None
+    lesson: str | None = None
+    update: dict[str, Any] | None = None
+
+    @property
+    def classes(self) -> list[ClassName]:
+        return [name for task in self.tasks for name in task]
+
+
+@dataclass
+class History:
+    """Each version has its predecessor's classes first, so a label means the same in all of them.
+
+    `weights` are those of the versions that are kept, by number. The others leave only figures.
+    """
+
+    directory: ModelDirectory
+    image_shape: tuple[int, ...]
+    is_adopted: bool
+    limits: Limits
+    memory: Memory
+    held_out: Memory
+    versions: list[Version] = field(default_factory=list)
+    in_use: int = 0
+    weights: dict[int, Tensors | Stored] = field(default_factory=dict)
+
+    @classmethod
+    def open(cls, directory: ModelDirectory) -> Self:
+        """What `derpll run` left counts as version 1."""
+        directory.require_model()
+        parts = ("weights", "memory", "held_out")
+        about, (weights, memory, held_out) = directory.model.read(*parts, optional="held_out")
+        try:
+            shape, in_use = tuple(about["image_shape"]), about.get("in_use", 1)
+            first = Version(1, about["tasks"], about["recipe"], len(memory["labels"]))
+            kept: dict[int, Tensors | Stored] = {
+                int(part.removeprefix("weights-")): Stored(entry)
+                for part, entry in about["parts"].items()
+                if part.startswith("weights-")
+            }
+            return cls(
+                directory,
+                shape,
+                about.get("adopted", False),
+                Limits(**about.get("limits") or {"memory": about["recipe"]["memory"]}),
+                Memory(**memory),
+                Memory(**held_out) if held_out else Memory.empty(shape),
+                [Version(**version) for version in about.get("versions", [vars(first)])],
+                in_use,
+                kept | {in_use: weights},
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise damaged(directory.model.path, f"was not written by derpll ({error})") from error
+
+    def write(self) -> None:
+        self.directory.model.write(
+            self._description(),
+            weights=self.weights[self.in_use],
+            **{f"weights-{n}": each for n, each in self.weights.items() if n != self.in_use},
+            memory=vars(self.memory),
+            held_out=vars(self.held_out),
+        )
+        self.directory.checkpoint.remove()
+
+    @property
+    def current(self) -> Version:
+        return next(version for version in self.versions if version.number == self.in_use)
+
+    def model(self, backbone: str | None) -> Classifier:
+        return self.directory.assemble(self._description(), self.weights_of(self.in_use), backbone)
+
+    def weights_of(self, number: int) -> Tensors:
+        if isinstance(weights := self.weights[number], Stored):
+            return self.directory.model.read_part("weights", weights.entry)
+        return weights
+
+    def append(self, version: Version, weights: Tensors) -> None:
+        """Put `version` in use, with all the images that are now stored."""
+        version.remembered, version.held_out = len(self.memory), len(self.held_out)
+        self.versions.append(version)
+        self.in_use = version.number
+        self.weights[version.number] = weights
+        self.weights = dict(sorted(self.weights.items())[-self.limits.keep :])
+
+    def drop_later_versions(self) -> None:
+        """Those that were rolled back from, with the images that came with them."""
+        self.versions = [each for each in self.versions if each.number <= self.in_use]
+        self.weights = {n: each for n, each in self.weights.items() if n <= self.in_use}
+        self.memory = self.memory.take(slice(self.current.remembered))
+        self.held_out = self.held_out.take(slice(self.current.held_out))
+
+    def limit_to(self, limits: Limits) -> None:
+        """A class that is over the new limits loses its last images."""
+        self.limits = limits
+        held = ranks_in_class(self.held_out.labels) < limits.most_held_out
+        sizes = self.held_out.take(held).sizes(len(self.versions[-1].classes))
+        room = limits.memory - sizes[self.memory.labels]
+        self._keep_images(ranks_in_class(self.memory.labels) < room, held)
+
+    def forget(self, name: ClassName) -> None:
+        position = self.versions[-1].classes.index(name)
+        self._keep_images(self.memory.labels != position, self.held_out.labels != position)
+        self.memory, self.held_out = (
+            Memory(each.images, each.labels - (each.labels > position).long())
+            for each in (self.memory, self.held_out)
+        )
+        for version in [each for each in self.versions if name in each.classes]:
+            tasks = ([other for other in task if other != name] for task in version.tasks)
+            version.tasks, version.lesson = [task for task in tasks if task], None
+            del version.floors[position : position + 1]
+            if version.update:
+                rows = version.update["classes"]
+                version.update["classes"] = [row for row in rows if row["class"] != name]
+            if not version.tasks:
+                self.versions.remove(version)
+                self.weights.pop(version.number, None)
+            elif version.number in self.weights:
+                weights = self.weights_of(version.number)
+                rest = torch.arange(len(version.classes) + 1) != position
+                self.weights[version.number] = weights | {k: weights[k][rest] for k in _HEAD}
+
+    def _keep_images(self, remembered: Tensor, held_out: Tensor) -> None:
+        self.memory, self.held_out = self.memory.take(remembered), self.held_out.take(held_out)
+        for version in self.versions:
+            version.remembered = int(remembered[: version.remembered].sum())
+            version.held_out = int(held_out[: version.held_out].sum())
+
+    def _description(self) -> dict[str, Any]:
+        return {
+            "derpll": __version__,
+            "image_shape": self.image_shape,
+            "tasks": self.current.tasks,
+            "recipe": self.current.recipe,
+            "adopted": self.is_adopted,
+            "limits": asdict(self.limits),
+            "in_use": self.in_use,
+            "versions": [vars(version) for version in self.versions],
+        }
