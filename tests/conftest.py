@@ -1,10 +1,14 @@
+import shutil
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import settings
+from PIL import Image
 
 import derpll
 from derpll.config import Recipe
@@ -87,3 +91,63 @@ def unseen(sample, trained):
     """Test images in [0, 1] of the classes that `trained` knows, and their labels."""
     known = sample.test.only(trained.model.classes)
     return known.images / 255, known.labels
+
+
+def photos(name, count, start=0, size=8):
+    """uint8, N x H x W x 3: noisy copies of a pattern that follows from the class's name."""
+    seed = zlib.crc32(str(name).encode())
+    pattern = np.random.default_rng(seed).integers(0, 2, (size, size, 3)) * 160
+    noise = np.random.default_rng(seed + 1).integers(0, 96, (start + count, size, size, 3))
+    return (pattern + noise[start:]).astype(np.uint8)
+
+
+def labelled(start=0, **counts):
+    images = np.concatenate([photos(name, count, start) for name, count in counts.items()])
+    return images, [name for name, count in counts.items() for _ in range(count)]
+
+
+def folder(root, start=0, **counts):
+    for name, count in counts.items():
+        (root / name).mkdir(parents=True, exist_ok=True)
+        for index, photo in enumerate(photos(name, count, start), start):
+            Image.fromarray(photo).save(root / name / f"{index}.png")
+    return root
+
+
+def teach(directory, images, labels=None, **flags):
+    usual = {"epochs": 4, "batch_size": 16, "replay_size": 8, "lr": 0.02, "augment": "none"}
+    return derpll.learn(directory, images, labels, quiet=True, **usual | flags)
+
+
+def images_in(directory):
+    """Every image in any file of a model directory, whether or not its manifest lists it."""
+    tensors = [
+        tensor
+        for path in directory.rglob("*.safetensors*")
+        for tensor in safetensors.torch.load_file(path).values()
+    ]
+    return [image.numpy().tobytes() for t in tensors if t.dtype == torch.uint8 for image in t]
+
+
+def as_stored(images):
+    return {image.transpose(2, 0, 1).tobytes() for image in images}
+
+
+def shared(path):
+    if not (SHARED / path).exists():
+        pytest.skip(f"needs the outside test data {path}")
+    return SHARED / path
+
+
+@pytest.fixture(scope="session")
+def _two_versions(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("two-versions") / "model"
+    teach(directory, *labelled(ant=40, bee=40, cat=40), memory=20)
+    teach(directory, *labelled(dog=40, eel=40))
+    return directory
+
+
+@pytest.fixture
+def model(_two_versions, tmp_path):
+    """A directory whose version 1 knows ant, bee and cat, and version 2 dog and eel too."""
+    return Path(shutil.copytree(_two_versions, tmp_path / "model"))

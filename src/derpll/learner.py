@@ -6,11 +6,13 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from derpll.config import Recipe
 from derpll.data import ClassName, ImageSet
 from derpll.data.disk import BYTES_IN_MEMORY
+from derpll.data.reading import keys_of
 from derpll.errors import InputError
 from derpll.events import Checkpoint, Listener, Progressed, ignore
 from derpll.memory import Memory, ranks_in_class
@@ -70,7 +72,7 @@ class Learner:
                 checkpoint=checkpoint,
             )
             room = self.recipe.memory - reserved - self.memory.sizes(len(classes))
-            if method.memory != "none" and len(pool := _candidates(task, room)):
+            if method.memory != "none" and len(pool := _candidates(task, room, self.memory)):
                 listen(Progressed("selecting", 0, 1))
                 images, labels = pool.images[:], pool.labels
                 generator = derive_generator(self.recipe.seed, index, "selection")
@@ -95,10 +97,13 @@ class Learner:
         return classes
 
 
-def _candidates(task: ImageSet, room: Tensor) -> ImageSet:
-    """The images of classes that have room; from a task on disk, as many as fit in memory."""
+def _candidates(task: ImageSet, room: Tensor, memory: Memory) -> ImageSet:
+    """The images that `memory` lacks and has room for; from a task on disk, as many as fit."""
     wanted = room[task.labels] > 0
     if not isinstance(task.images, Tensor):
         each = BYTES_IN_MEMORY // math.prod(task.image_shape) // len(task.labels.unique())
         wanted &= ranks_in_class(task.labels) < room[task.labels].clamp(min=each)
+    again = wanted & torch.isin(task.labels, memory.labels)
+    if again.any():
+        wanted[again] = ~torch.isin(keys_of(task.images[again]), keys_of(memory.images))
     return task if wanted.all() else task.take(wanted)

@@ -24,7 +24,10 @@ _TEMPERATURE = 2.0
 
 @dataclass(frozen=True)
 class Batch:
-    """Images of the task, a draw from the memory, and the log of each class's share of both."""
+    """Images of the task, a draw from the memory, and the log of each class's share of both.
+
+    Labels are positions of logits; under the augmentation `mix`, a distribution over them.
+    """
 
     images: Tensor
     labels: Tensor

@@ -86,6 +86,7 @@ else:
         str,
         memory="The most images of a class that the directory holds, held-out ones included. "
         f"Default: {PRESETS['photos'].get('memory', Update.memory)}.",
+        augment="Any of crop, zoom, flip, paste and mix, or none. Default: zoom,mix.",
         method="calibrated, derpll, derpll-literal, finetune, replay or module:function. "
         "Default: calibrated.",
     )

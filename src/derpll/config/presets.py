@@ -15,16 +15,31 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "demo": {"epochs": 30, "batch_size": 64, "replay_size": 16, "memory": 20, "lr": 0.1},
     "photos": {
+        "memory": 130,
         "eps": 4 / 255,
         "ramp": 0.3,
         "epochs": None,
         "batch_size": 64,
-        "lr": 0.1,
+        "replay_size": 64,
+        "optimizer": "adamw",
+        "lr": 3e-3,
+        "weight_decay": 0.05,
+        "first_averaging": 0.25,
+        "augment": ("zoom", "mix"),
     },
 }
 
 # Under `photos`, for a backbone that has been trained before.
-PRETRAINED: dict[str, Any] = {"optimizer": "adamw", "lr": 1e-3, "weight_decay": 0.05, "steps": 300}
+PRETRAINED: dict[str, Any] = {
+    "attack_steps": 2,
+    "ramp": 0.15,
+    "steps": 400,
+    "batch_size": 32,
+    "replay_size": 32,
+    "lr": 1e-3,
+    "averaging": 0.15,
+    "first_averaging": 0.15,
+}
 
 # For an optimizer other than the preset's: a rate that suits one would wreck the other.
 OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -32,8 +47,8 @@ OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 3e-3, "weight_decay": 0.05},
 }
 
-USUAL_SIZE = 32
-PRETRAINED_SIZE = 96
+# The side of a user's images, from random weights and from pretrained ones.
+USUAL_SIZES = {"cpu": (48, 96), "cuda": (64, 160)}
 
 # Where a selector measures better with other values than the defaults, which are `influence`'s.
 SELECTOR_DEFAULTS: dict[str, dict[str, Any]] = {

@@ -10,7 +10,13 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from derpll.config.plugins import PLUGGABLE, Plugin
-from derpll.config.presets import OPTIMIZER_DEFAULTS, PRESETS, PRETRAINED, SELECTOR_DEFAULTS
+from derpll.config.presets import (
+    OPTIMIZER_DEFAULTS,
+    PRESETS,
+    PRETRAINED,
+    SELECTOR_DEFAULTS,
+    USUAL_SIZES,
+)
 from derpll.config.settings import (
     NAMED_DATASETS,
     SAMPLE_DATASET,
@@ -61,6 +67,10 @@ def with_preset(preset: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_pretrained(backbone: str, weights: str | None = None) -> bool:
     return backbone.startswith(TIMM) or weights is not None
+
+
+def usual_size(backbone: str, device: str = "cpu") -> int:
+    return USUAL_SIZES.get(device, USUAL_SIZES["cpu"])[is_pretrained(backbone)]
 
 
 def is_resized(dataset: str) -> bool:

@@ -72,7 +72,7 @@ class Recipe(Selection):
     )
     epochs: Annotated[int, Ge(1)] | None = _setting(12, "N", "Passes over each task.")
     steps: Annotated[int, Ge(1)] = _setting(
-        1500, "N", "Where epochs is not set, a task takes about this many steps."
+        2200, "N", "Where epochs is not set, a task takes about this many steps."
     )
     batch_size: Annotated[int, Ge(2)] = _setting(128, "N", "New images in a batch.")
     replay_size: Annotated[int, Ge(1)] = _setting(32, "N", "Remembered images in a batch.")
@@ -80,12 +80,15 @@ class Recipe(Selection):
     lr: Annotated[float, Gt(0)] = _setting(0.2, "X", "Peak learning rate.")
     weight_decay: Annotated[float, Ge(0)] = _setting(5e-4, "X", "The optimizer's weight decay.")
     averaging: Annotated[float, Ge(0), Le(1)] = _setting(
-        0.25, "X", "Average the weights over about this share of a task's steps; 0 for never."
+        0.25, "X", "Average the weights over about this share of a later task's steps; 0 for never."
+    )
+    first_averaging: Annotated[float, Ge(0), Le(1)] = _setting(
+        0.0, "X", "The same in the first task, which needs it only if it is small."
     )
     augment: tuple[str, ...] | None = _setting(
         None,
         "LIST",
-        "Any of crop, zoom, flip and paste, or none. Default: those that suit the data.",
+        "Any of crop, zoom, flip, paste and mix, or none. Default: those that suit the data.",
     )
     seed: Annotated[int, Ge(0), Le(2**63 - 1)] = _setting(0, "N", "Seeds every random choice.")
 

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-AUGMENTATIONS = ("crop", "zoom", "flip", "paste")
+AUGMENTATIONS = ("crop", "zoom", "flip", "paste", "mix")
 
 _SHIFT = 1 / 16
-_SMALLEST_WINDOW = 0.6
+_SMALLEST_WINDOW = 0.7
 _PASTED_SHARE = 0.5
+_MIXED_SHARE = 0.7
 _PATCH_SIDES = (0.3, 0.7)
 
 
@@ -45,18 +46,31 @@ def flip(images: Tensor, generator: torch.Generator) -> Tensor:
 def paste(images: Tensor, donors: Tensor, generator: torch.Generator) -> Tensor:
     """Cover a random patch of half of the images with the same patch of a donor."""
     smallest, largest = _PATCH_SIDES
-    side = smallest + (largest - smallest) * _uniform(images, generator)
+    sides = smallest + (largest - smallest) * _uniform(images, generator)
+    covered = _patches(images, sides, _PASTED_SHARE, generator)
+    rows = torch.arange(len(images), device=images.device) % len(donors)
+    return torch.where(covered, donors[rows], images)
+
+
+def mix(images: Tensor, targets: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """CutMix (Yun et al., 2019): a patch of another image brings its area's share of the target."""
+    sides = _PATCH_SIDES[1] * _uniform(images, generator).sqrt()
+    covered = _patches(images, sides, _MIXED_SHARE, generator)
+    rows = torch.randperm(len(images), generator=generator, device=images.device)
+    areas = covered.flatten(1).float().mean(1, keepdim=True)
+    return torch.where(covered, images[rows], images), targets.lerp(targets[rows], areas)
+
+
+def _patches(images: Tensor, sides: Tensor, share: float, generator: torch.Generator) -> Tensor:
+    """A mask that has, for a `share` of the images, a patch with `sides` of their size."""
 
     def span(length: int) -> Tensor:
-        start = (1 - side) * _uniform(images, generator)
+        start = (1 - sides) * _uniform(images, generator)
         centres = (torch.arange(length, device=images.device) + 0.5) / length
-        return (start <= centres) & (centres < start + side)
+        return (start <= centres) & (centres < start + sides)
 
-    count, _, height, width = images.shape
-    covered = span(height).mT & span(width) & (_uniform(images, generator) < _PASTED_SHARE)
-    return torch.where(
-        covered, donors[torch.arange(count, device=images.device) % len(donors)], images
-    )
+    height, width = images.shape[2:]
+    return span(height).mT & span(width) & (_uniform(images, generator) < share)
 
 
 def _uniform(images: Tensor, generator: torch.Generator) -> Tensor:

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from derpll.config import SAMPLE_DATASET, Settings
-from derpll.config.presets import PRETRAINED_SIZE, USUAL_SIZE
-from derpll.config.resolve import is_pretrained, is_resized
+from derpll.config.resolve import is_resized, usual_size
 from derpll.config.settings import NAMED_DATASETS
 from derpll.data.cifar import read_cifar10, read_cifar100
 from derpll.data.download import download
@@ -110,12 +109,12 @@ class Source(NamedTuple):
     name: str
     data_dir: str | None
     image_size: int | None
-    usual_size: int
+    usual_side: int
     skip_unreadable: bool
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        usual = PRETRAINED_SIZE if is_pretrained(settings.backbone) else USUAL_SIZE
+        usual = usual_size(settings.backbone)
         return cls(
             settings.dataset,
             settings.data_dir,
@@ -129,7 +128,7 @@ def open_dataset(
     name: str,
     data_dir: str | None = None,
     image_size: int | None = None,
-    usual_size: int = USUAL_SIZE,
+    usual_side: int = usual_size(Settings.backbone),
     skip_unreadable: bool = False,
     *,
     listen: Listener = ignore,
@@ -137,7 +136,7 @@ def open_dataset(
     """A named data set from `data_dir` or else the cache, or a user's own at the path `name`."""
     if is_resized(name):
         path = _find(name, data_dir)
-        return Dataset(*read_splits(path, image_size, usual_size, skip_unreadable, listen))
+        return Dataset(*read_splits(path, image_size, usual_side, skip_unreadable, listen))
     dataset = _open_arrays(name, data_dir, listen)
     if image_size is None:
         return dataset

@@ -1,13 +1,14 @@
 """From one picture, in whatever form, to pixels of a model's size."""
 
 import io
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pi_heif
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
 Pixels = NDArray[np.uint8]
@@ -18,6 +19,15 @@ Picture = Path | bytes | Image.Image | Tensor | NDArray[Any]
 PIXEL_LIMIT = 150_000_000
 # Pillow knows more, but hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 pi_heif.register_heif_opener()
 SUFFIXES = tuple(
@@ -38,18 +48,18 @@ def decode(picture: Picture, shape: tuple[int, ...] | None = None) -> Pixels:
         if len(pixels) == shape[0]:
             return np.concatenate([_fitted(Image.fromarray(p), (1, *shape[1:])) for p in pixels])
         picture = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
-    if isinstance(picture, Image.Image):
-        return _fitted(_plain(ImageOps.exif_transpose(picture)), shape)
-    if not isinstance(picture, Path | bytes):
+    if not isinstance(picture, Path | bytes | Image.Image):
         raise Unreadable(f"is a {type(picture).__name__}, not an image, an array or a path")
-    if isinstance(picture, Path) and not picture.is_file():
-        raise Unreadable("is not a file" if picture.exists() else "does not exist")
+    if isinstance(picture, Path) and not os.path.isfile(picture):  # noqa: PTH113
+        raise Unreadable("is not a file" if os.path.exists(picture) else "does not exist")  # noqa: PTH110
     try:
+        if isinstance(picture, Image.Image):
+            return _fitted(_plain(picture), shape)
         return _from_file(picture, shape)
     except Unreadable:
         raise
     except UnidentifiedImageError:
-        size = picture.stat().st_size if isinstance(picture, Path) else len(picture)
+        size = picture.stat().st_size if isinstance(picture, Path) else footprint(picture)
         raise Unreadable("is not an image" if size else "is empty") from None
     except Image.DecompressionBombError:
         raise _too_large() from None
@@ -75,7 +85,6 @@ def _from_file(picture: Path | bytes, shape: tuple[int, ...] | None) -> Pixels:
         if shape:
             # A JPEG decodes much faster at an eighth of its size. Twice the target loses nothing.
             image.draft(None, (2 * max(shape[1:]),) * 2)
-        ImageOps.exif_transpose(image, in_place=True)
         return _fitted(_plain(image), shape)
 
 
@@ -84,7 +93,12 @@ def _too_large() -> Unreadable:
 
 
 def _plain(image: Image.Image) -> Image.Image:
-    """8 bits for each colour, on white."""
+    """Upright, with 8 bits for each colour, on white."""
+    # Some formats turn themselves as they load. `exif_transpose` would write the EXIF data anew,
+    # which fails on the damaged tags that some cameras leave.
+    image.load()
+    if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+        image = image.transpose(turn)
     if image.mode == "F" or image.mode.startswith("I"):
         values = np.asarray(image)
         white = 1 if image.mode == "F" else 2**16 - 1

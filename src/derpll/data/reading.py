@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from itertools import islice
 
 import torch
-from PIL.Image import DecompressionBombWarning
 from torch import Tensor
 
 from derpll.data.disk import BYTES_IN_MEMORY, DiskImages
@@ -70,8 +69,8 @@ def decoded(
         while chunk := _next_chunk(entries):
             step = -(-len(chunk) // (4 * workers))
             shares = [chunk[start : start + step] for start in range(0, len(chunk), step)]
-            # Our own limit on pixels stands in for Pillow's.
-            with warnings.catch_warnings(action="ignore", category=DecompressionBombWarning):
+            # Pillow warns of odd metadata, and of sizes that are within our own limit.
+            with warnings.catch_warnings(action="ignore"):
                 results = [result for share in pool.map(attempt, shares) for result in share]
             yield from zip(chunk, results, strict=True)
 

@@ -13,8 +13,10 @@ ASIDE_SHARE = 0.2
 _THUMBNAIL = 16
 # Twins are this much nearer to each other than images of their class usually are.
 _NEARNESS = 0.1
+# Thumbnails hold whole numbers, so those that differ at all are further apart than this.
+_SAME = 0.9
 _SPREAD_SAMPLE = 256
-_DISTANCES_AT_ONCE = 2**24
+_DISTANCES_AT_ONCE = 2**22
 
 
 def twins_among(images: ImageSet, others: ImageSet) -> Tensor:
@@ -68,14 +70,14 @@ def _thumbnails(images: ImageSet) -> Tensor:
 
 def _reach(*thumbnails: Tensor) -> float:
     distances = torch.pdist(torch.cat([part[:_SPREAD_SAMPLE] for part in thumbnails]).float())
-    return _NEARNESS * float(distances.median()) if len(distances) else 0.0
+    usual = float(distances.median()) if len(distances) else 0.0
+    return max(_NEARNESS * usual, _SAME)
 
 
 def _twins_of(anchors: Tensor, thumbnails: Tensor, reach: float) -> Iterator[Tensor]:
     """For each anchor in turn, which of `thumbnails` lie within `reach` of it."""
-    # Distances come from products, which would lose small ones beside a large common part.
-    centre = thumbnails[:_SPREAD_SAMPLE].float().mean(0)
     count = min(max(1, _DISTANCES_AT_ONCE // len(thumbnails)), _SPREAD_SAMPLE)
     for block in anchors.split(count):
         parts = thumbnails.split(_DISTANCES_AT_ONCE // thumbnails.shape[1])
-        yield from torch.cat([torch.cdist(block - centre, p - centre) <= reach for p in parts], 1)
+        # Distances come from products of pixels, which only fp64 holds exactly.
+        yield from torch.cat([torch.cdist(block.double(), p.double()) <= reach for p in parts], 1)

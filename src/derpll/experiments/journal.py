@@ -22,7 +22,7 @@ Stage = dict[str, list[Verdicts]]
 # These say where things are, or are shorthand for other settings. The data has a fingerprint.
 _INCIDENTAL = ("dataset", "data_dir", "out", "preset", "image_size", "skip_unreadable")
 # A run.json that lacks one of these has its default.
-_OPTIONAL = ("ramp", "steps", "optimizer")
+_OPTIONAL = ("ramp", "steps", "optimizer", "first_averaging")
 _OUTPUTS = ("results.json", "results.csv", "model.json", "checkpoint.json")
 
 

@@ -14,56 +14,53 @@ from derpll.events import Listener
 from derpll.memory import Memory
 from derpll.storage import History
 
-_NO_FLOOR = 2**63 - 1
-
 
 @dataclass(frozen=True)
 class Division:
-    """`held_out` includes what was held out before. `floors` is as in `Version`."""
+    """`held_out` includes what was held out before. `copies` are neither that nor trained on."""
 
     train: ImageSet
+    train_keys: Tensor
     held_out: Memory
-    floors: list[int | None]
     copies: int
+
+    def partly_stored(self, memory: Memory, earlier: Sequence[ClassName]) -> list[ClassName]:
+        """The classes that have been trained on an image that `memory` lacks."""
+        lost = self.train.labels[~torch.isin(self.train_keys, keys_of(memory.images))]
+        return list(dict.fromkeys([*earlier, *(self.train.classes[i] for i in lost.unique())]))
 
 
 def divide(
     new: Keyed, listing: Listing, classes: Sequence[ClassName], history: History, listen: Listener
 ) -> Division:
-    """Each class holds out its lowest keys, and later only keys below all that it trained on.
+    """A known class holds out more only while all that it was trained on is stored.
 
-    So a photo that comes again months later is never held out after it was trained on, although
-    nothing records that it was seen.
+    Otherwise a photo that comes again months later could not be told from a new one.
     """
-    images, count = new.images.relabelled(classes), len(classes)
+    images, limits = new.images.relabelled(classes), history.limits
     remembered, held = (
         ImageSet(each.images, each.labels, images.classes)
         for each in (history.memory, history.held_out)
     )
-    stored, clashing = _stored_already(new, images, (remembered, held), listing, listen)
-    # Under two labels, or as good as a held-out image.
-    barred = clashing | torch.isin(new.keys, keys_of(held.images[:])) | twins_among(images, held)
-    floors = torch.full((count,), _NO_FLOOR)
-    for position, floor in enumerate(history.current.floors if history.versions else ()):
-        floors[position] = _NO_FLOOR if floor is None else floor
-    eligible = (new.keys < floors[images.labels]) & ~stored & ~twins_among(images, remembered)
-    limits = history.limits
+    clashing = _stored_under_another_label(new, images, (remembered, held), listing, listen)
+    barred = clashing | twins_among(images, held)
     room = (limits.memory - remembered.class_sizes()).clamp(max=limits.most_held_out)
-    aside, twins = choose_aside(images, eligible & ~barred, room - held.class_sizes())
+    closed = set(history.current.partly_stored if history.versions else ())
+    room[[position for position, name in enumerate(classes) if name in closed]] = 0
+    eligible = ~barred & ~twins_among(images, remembered)
+    aside, twins = choose_aside(images, eligible, room - held.class_sizes())
     trained = ~(barred | aside | twins)
-    floors.scatter_reduce_(0, images.labels[trained], new.keys[trained], "amin")
     return Division(
         images.take(trained),
+        new.keys[trained],
         history.held_out.extended(images.images[aside], images.labels[aside]),
-        [None if floor == _NO_FLOOR else floor for floor in floors.tolist()],
         int(((barred | twins) & ~clashing).sum()),
     )
 
 
-def _stored_already(
+def _stored_under_another_label(
     new: Keyed, images: ImageSet, stores: Sequence[ImageSet], listing: Listing, listen: Listener
-) -> tuple[Tensor, Tensor]:
-    """Which images the directory holds, and which of those under another label."""
+) -> Tensor:
     labels = {
         key: label
         for store in stores
@@ -77,4 +74,4 @@ def _stored_already(
         for row in torch.where(clashing)[0].tolist()
     ]
     settle_clashes(listing, clashes, listen)
-    return earlier >= 0, clashing
+    return clashing

@@ -76,7 +76,9 @@ def learn(
         listing = training_split(images, splits)
         if len(splits) > 1:
             listen(Notice("Learning from the train split. `derpll evaluate` scores the other."))
-        model = history.model(settings.backbone) if history else first_model(settings, listing)
+        model = (
+            history.model(settings.backbone) if history else first_model(settings, listing, runtime)
+        )
         history = history or first_history(stored, model, settings)
         if settings.precision == "auto" and settings.backbone not in BACKBONES:
             runtime = runtime.suited_to(model, model.image_shape)
@@ -158,11 +160,12 @@ def _update(
     }
     report = _gated(update, settings.max_drop, history.in_use)
     history.memory, history.held_out = learner.memory, division.held_out
+    earlier = history.current.partly_stored if history.versions else []
     version = Version(
         number,
         learner.model.named_tasks(),
         recipe_fields(settings),
-        floors=division.floors,
+        partly_stored=division.partly_stored(learner.memory, earlier),
         date=datetime.now(UTC).isoformat(timespec="seconds"),
         lesson=lesson,
         update=update,
@@ -188,7 +191,7 @@ def _check(
     if old and settings.max_drop is not None and not (division.held_out.labels < len(old)).any():
         raise InputError(
             f"max_drop needs held-out images of the old classes, and {history.directory.path} has "
-            "none. Add new images of them, with room under memory and holdout, or leave it out."
+            "none. Leave it out, and compare the versions with `derpll evaluate DIR IMAGES`."
         )
 
 

@@ -9,8 +9,7 @@ from typing import Any
 
 from derpll.config import Update
 from derpll.config.plugins import Plugin, find
-from derpll.config.presets import PRETRAINED_SIZE, USUAL_SIZE
-from derpll.config.resolve import gather, is_pretrained, validate, with_preset
+from derpll.config.resolve import gather, usual_size, validate, with_preset
 from derpll.config.settings import Adoption
 from derpll.data.reading import check_case, suited_shape
 from derpll.data.sources import Listing
@@ -64,11 +63,11 @@ def adopted_classes(settings: Update) -> list[str | int]:
     return [class_name(name) if isinstance(name, str) else name for name in names]
 
 
-def first_model(settings: Update, listing: Listing) -> Classifier:
+def first_model(settings: Update, listing: Listing, runtime: Runtime) -> Classifier:
     if settings.weights is None:
-        usual = PRETRAINED_SIZE if is_pretrained(settings.backbone) else USUAL_SIZE
+        usual = usual_size(settings.backbone, runtime.device.type)
         shape = suited_shape(listing, settings.image_size, usual)
-        return Learner.create(shape, settings, Runtime.select("cpu")).model
+        return Learner.create(shape, settings, runtime).model
     assert isinstance(settings.backbone, Plugin)
     assert settings.image_size is not None
     with seeded(settings.seed, "weights"):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from derpll.selection.kernel import Kernel, match_distribution
+from derpll.selection.kernel import REFERENCE_SIZE, Kernel, match_distribution
 from derpll.selection.pool import Pool
 
 _ROBUST_SHARE = 0.75
@@ -27,7 +27,7 @@ def bilevel(pool: Pool, quota: int) -> Tensor:
     forms = [robust.describe()]
     if "flip" in (pool.recipe.augment or ()):
         forms.append(replace(robust, images=robust.images.flip(3)).describe())
-    kernel = Kernel(forms, pool.generator)
+    kernel = Kernel(forms, pool.generator, math.ceil(_ROBUST_SHARE * REFERENCE_SIZE))
     affinity, diagonal = kernel.affinity(), kernel.diagonal()
     start = match_distribution(affinity, kernel.to, quota, diagonal)
     chosen = _exchange(start, kernel, affinity, diagonal)

@@ -8,7 +8,7 @@ from torch import Tensor
 from derpll.selection.pool import Description
 
 # A class larger than this is stood in for by a sample of it, which keeps the cost linear.
-_REFERENCE_SIZE = 5000
+REFERENCE_SIZE = 5000
 _WIDTH_SAMPLE_SIZE = 1000
 _ROWS_AT_ONCE = 1024
 
@@ -20,9 +20,11 @@ class Kernel:
     image, the kernel is the mean over all pairs of forms.
     """
 
-    def __init__(self, forms: Sequence[Description], generator: torch.Generator) -> None:
+    def __init__(
+        self, forms: Sequence[Description], generator: torch.Generator, sample: int = REFERENCE_SIZE
+    ) -> None:
         self._count = len(forms[0].features)
-        self._reference = torch.randperm(self._count, generator=generator)[:_REFERENCE_SIZE]
+        self._reference = torch.randperm(self._count, generator=generator)[:sample]
         self._views = [
             _unit_width(torch.stack(view), self._reference[:_WIDTH_SAMPLE_SIZE])
             for view in ([form.features for form in forms], [form.layout for form in forms])

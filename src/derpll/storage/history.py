@@ -36,8 +36,8 @@ class Limits:
 class Version:
     """Images are only ever appended, so a version's own are the first `remembered` and `held_out`.
 
-    `floors` has, for each class, the lowest key of any image that was trained on. `lesson` is a
-    hash of the images and flags that made this version, and `update` the figures that it reported.
+    `partly_stored` classes were trained on images that are not among those. `lesson` is a hash of
+    the images and flags that made this version, and `update` the figures that it reported.
     """
 
     number: int
@@ -45,7 +45,7 @@ class Version:
     recipe: dict[str, Any]
     remembered: int = 0
     held_out: int = 0
-    floors: list[int | None] = field(default_factory=list)
+    partly_stored: list[ClassName] = field(default_factory=list)
     date: str | None = None
     lesson: str | None = None
     update: dict[str, Any] | None = None
@@ -81,6 +81,7 @@ class History:
         try:
             shape, in_use = tuple(about["image_shape"]), about.get("in_use", 1)
             first = Version(1, about["tasks"], about["recipe"], len(memory["labels"]))
+            first.partly_stored = first.classes
             kept: dict[int, Tensors | Stored] = {
                 int(part.removeprefix("weights-")): Stored(entry)
                 for part, entry in about["parts"].items()
@@ -143,7 +144,12 @@ class History:
         held = ranks_in_class(self.held_out.labels) < limits.most_held_out
         sizes = self.held_out.take(held).sizes(len(self.versions[-1].classes))
         room = limits.memory - sizes[self.memory.labels]
-        self._keep_images(ranks_in_class(self.memory.labels) < room, held)
+        remembered = ranks_in_class(self.memory.labels) < room
+        cut = [self.versions[-1].classes[i] for i in self.memory.labels[~remembered].unique()]
+        for version in self.versions:
+            closed = {*cut, *version.partly_stored}
+            version.partly_stored = [name for name in version.classes if name in closed]
+        self._keep_images(remembered, held)
 
     def forget(self, name: ClassName) -> None:
         position = self.versions[-1].classes.index(name)
@@ -155,7 +161,7 @@ class History:
         for version in [each for each in self.versions if name in each.classes]:
             tasks = ([other for other in task if other != name] for task in version.tasks)
             version.tasks, version.lesson = [task for task in tasks if task], None
-            del version.floors[position : position + 1]
+            version.partly_stored = [other for other in version.partly_stored if other != name]
             if version.update:
                 rows = version.update["classes"]
                 version.update["classes"] = [row for row in rows if row["class"] != name]

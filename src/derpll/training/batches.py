@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from derpll.config import Recipe
 from derpll.data import ImageSet
-from derpll.data.augment import AUGMENTATIONS, crop, flip, paste, zoom
+from derpll.data.augment import AUGMENTATIONS, crop, flip, mix, paste, zoom
 from derpll.errors import InputError, unknown
 from derpll.memory import Memory
 from derpll.objectives import Batch, Method, find_method
@@ -37,7 +38,8 @@ class Batches:
         self._replay_size = recipe.replay_size if len(memory) and method.memory != "none" else 0
         counts = _expected_counts(labels[rows], self._size, len(task.classes))
         counts += _expected_counts(memory.labels, self._replay_size, len(task.classes))
-        self._log_shares = (counts / counts.sum()).log().to(runtime.device)
+        # A class with no images gets a finite share, as a target of 0 times log 0 would be NaN.
+        self._log_shares = (counts / counts.sum()).clamp(min=1e-30).log().to(runtime.device)
 
     def __len__(self) -> int:
         return math.ceil(len(self._rows) / self._size)
@@ -55,13 +57,20 @@ class Batches:
             memory_images = self._augmented(self._memory_images[recalled], old)
             if "paste" in self._augment and self._replay_size:
                 memory_images = paste(memory_images, images, old)
-            yield Batch(
+            batch = Batch(
                 self._runtime.pixels(images),
                 self._labels[rows],
                 self._runtime.pixels(memory_images),
                 self._memory_labels[recalled],
                 self._log_shares,
             )
+            yield self._mixed(batch, old) if "mix" in self._augment else batch
+
+    def _mixed(self, batch: Batch, generator: torch.Generator) -> Batch:
+        images, labels = batch.joined()
+        images, targets = mix(images, F.one_hot(labels, len(self._log_shares)).float(), generator)
+        images, new = self._runtime.pixels(images), self._size
+        return Batch(images[:new], targets[:new], images[new:], targets[new:], self._log_shares)
 
     def _deal(self, count: int, size: int, generator: torch.Generator) -> Tensor:
         """An epoch's rows of `size` indices below `count`, which all come up equally often."""

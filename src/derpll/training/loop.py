@@ -20,7 +20,7 @@ from derpll.training.batches import Batches
 from derpll.training.norms import MEASURED_BATCHES, SHORT_TASK_STEPS, measuring_norms
 from derpll.training.optimizers import create_optimizer, momenta_of, one_cycle, restore_momenta
 
-_EPOCH_RANGE = (4, 200)
+_EPOCH_RANGE = (4, 160)
 
 
 def train(
@@ -39,8 +39,9 @@ def train(
     optimizer = create_optimizer(model, recipe)
     epochs = epochs_for(recipe, len(batches))
     steps = epochs * len(batches)
-    # A first task has no memory to overfit, and random weights would only blur its average.
-    average = WeightAverage(model, span=recipe.averaging * steps if teacher else 0)
+    average = WeightAverage(
+        model, steps * (recipe.averaging if teacher else recipe.first_averaging)
+    )
     if checkpoint:
         model.load_state_dict(checkpoint.weights)
         restore_momenta(model, optimizer, checkpoint.momenta)

@@ -65,7 +65,7 @@ def _table(path: Path) -> tuple[list[str], list[Row]]:
     text = charset_normalizer.from_bytes(path.read_bytes(), 1, cp_isolation=_ENCODINGS).best()
     if text is None:
         raise InputError(f"{path} is not text in a usual encoding. Save it as CSV in UTF-8.")
-    lines = list(io.StringIO(str(text), newline=""))
+    lines = list(io.StringIO(str(text).replace("\0", ""), newline=""))
 
     def fit(delimiter: str) -> int:
         sample = _rows(path, lines[:_LINES_SAMPLED], delimiter)
