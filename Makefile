@@ -20,6 +20,7 @@ test: .venv/tools
 benchmark: .venv/tools
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/own_images.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("derpll needs Python 3.11 or newer: try make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'

@@ -115,7 +115,7 @@ def folder(root, start=0, **counts):
 
 
 def teach(directory, images, labels=None, **flags):
-    usual = {"epochs": 4, "batch_size": 16, "replay_size": 8, "lr": 0.02, "augment": "none"}
+    usual = {"epochs": 4, "batch_size": 16, "replay_size": 8, "augment": "none"}
     return derpll.learn(directory, images, labels, quiet=True, **usual | flags)
 
 
@@ -143,7 +143,7 @@ def shared(path):
 def _two_versions(tmp_path_factory):
     directory = tmp_path_factory.mktemp("two-versions") / "model"
     teach(directory, *labelled(ant=40, bee=40, cat=40), memory=20)
-    teach(directory, *labelled(dog=40, eel=40))
+    teach(directory, *labelled(dog=40, eel=40), epochs=12)
     return directory
 
 

@@ -13,7 +13,7 @@ from conftest import flags_of
 
 import derpll
 from derpll.cli import main
-from derpll.config import PRESETS, Settings
+from derpll.config import PRESETS, Settings, Update
 from derpll.data.augment import AUGMENTATIONS
 from derpll.data.catalog import CATALOG
 from derpll.models import BACKBONES
@@ -107,7 +107,9 @@ def test_help_and_version_import_nothing_heavy(arguments, answer):
 
 
 def test_the_help_and_the_docs_name_every_setting_and_choice():
-    helps = {setting.name: setting.metadata["help"] for setting in fields(Settings)}
+    helps = {
+        setting.name: setting.metadata["help"] for setting in (*fields(Settings), *fields(Update))
+    }
     reference = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
     assert [name for name in helps if f"`--{name.replace('_', '-')}" not in reference] == []
     choices = {

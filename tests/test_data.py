@@ -219,7 +219,7 @@ def test_a_wrong_npz_gets_its_remedy(key, spoil, message, tmp_path):
     [
         ("cifar-10", None, "Did you mean 'cifar10'"),
         ("absent.npz", None, "no file absent.npz"),
-        (".", None, "give the name as --dataset"),
+        (".", None, "holds no images"),
         ("cifar10", "absent", "absent does not exist"),
         ("cifar10", ".", "does not hold this data set"),
         ("fashion-sample", ".", "add --dataset"),

@@ -126,15 +126,15 @@ def test_images_on_disk_teach_the_same_model(tmp_path, monkeypatch):
 
 def test_the_same_command_does_not_learn_twice(model):
     before = derpll.info(model)
-    assert teach(model, *labelled(dog=40, eel=40))["version"] == 2
+    assert teach(model, *labelled(dog=40, eel=40), epochs=12)["version"] == 2
     assert derpll.info(model) == before
 
 
 def test_the_gate_keeps_the_model_and_says_who_took_what(model, tmp_path, capsys):
-    # Without a memory in the batches, a class that looks like ant takes its place.
+    # A new class that looks just like ant takes some of its images.
     root = folder(tmp_path / "may", start=100, ant=60)
     (root / "ant").rename(root / "emmet")
-    command = ["learn", str(model), str(root), "--method=finetune", "--epochs=8", "--json"]
+    command = ["learn", str(model), str(root), "--lr=0.02", "--epochs=8", "--json"]
     before, files = derpll.info(model), images_in(model)
     with pytest.raises(SystemExit) as stop:
         main([*command, "--max-drop=5"])

@@ -102,9 +102,11 @@ def test_a_lone_first_class_is_refused_with_the_reason(sample):
         Learner.create((1, 28, 28), RECIPE, PLAIN).learn(sample.train.only(["Bag"]))
 
 
-def test_two_tasks_cannot_share_an_output(sample, go_on):
-    with pytest.raises(derpll.InputError, match="already knows 'Sneaker'"):
-        go_on(sample.train.only(["Bag", "Sneaker"]))
+def test_a_known_class_stays_in_the_task_that_first_brought_it(trained, sample):
+    learner = replace(trained, recipe=replace(trained.recipe, epochs=1))
+    learner.learn(sample.train.only(["Bag", "Dress"]))
+    assert learner.model.named_tasks()[1:] == [["Dress", "Coat"], ["Bag"]]
+    assert learner.memory.sizes(5).tolist() == [30] * 5
 
 
 def test_the_memory_holds_copies_and_the_task_is_freed(sample, go_on, after_first):

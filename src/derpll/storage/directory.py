@@ -12,14 +12,14 @@ from filelock import FileLock, Timeout
 from torch import nn
 
 from derpll import __version__
-from derpll.config import Recipe
+from derpll.config import TIMM, Recipe
 from derpll.config.plugins import Plugin
 from derpll.config.resolve import validate
 from derpll.errors import InputError
 from derpll.events import Checkpoint
 from derpll.learner import Learner
 from derpll.memory import Memory
-from derpll.models import Classifier, build
+from derpll.models import BACKBONES, Classifier, build
 from derpll.runtime import Runtime, seeded
 from derpll.storage.records import Record, Tensors, damaged
 
@@ -117,6 +117,8 @@ class ModelDirectory:
                     f"{self.model.path} has a custom backbone, {backbone!r}, and opening a model "
                     "never imports code. Give it again, as `backbone` or --backbone."
                 )
+            if ":" not in backbone and not backbone.startswith(TIMM) and backbone not in BACKBONES:
+                raise KeyError(backbone)
             # Weights made in inference mode could never be attacked or trained.
             with torch.inference_mode(False), seeded("replaced by the stored weights"):
                 model = build(
