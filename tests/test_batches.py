@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from derpll.data import ImageSet
-from derpll.data.augment import crop, flip, paste
+from derpll.data.augment import crop, flip, paste, zoom
 from derpll.memory import Memory
 from derpll.objectives import METHODS
 from derpll.runtime import derive_generator
@@ -89,3 +89,28 @@ def test_a_pasted_patch_is_a_rectangle_that_leaves_most_of_the_image(images):
     areas = covered.float().mean((1, 2, 3))
     assert areas.max() < 0.55
     assert 120 < areas.count_nonzero() < 180
+
+
+def test_mix_gives_each_class_its_share_of_the_pixels():
+    batch = next(batches(augment=("mix",)).epoch(0, 1, 0))
+    images, targets = batch.joined()
+    sources = (images[:, 0] * 255).round().long()
+    classes = sources % 2 + 2 * (sources < 200)
+    torch.testing.assert_close(targets, F.one_hot(classes, 4).float().mean((1, 2)))
+    assert (targets[: len(batch.images), :2] > 0).any()
+
+
+def test_zoom_enlarges_a_window_that_lies_within_the_image():
+    ramp = (torch.arange(100) * 2).byte().expand(200, 1, 100, 100)
+    rows = zoom(ramp, derive_generator(0))[:, 0, 50].int()
+    spans = (rows[:, -1] - rows[:, 0]) / 198
+    assert (rows.diff() >= 0).all()
+    assert (float(spans.min()), float(spans.max())) == pytest.approx((0.7, 1), abs=0.02)
+
+
+def test_a_class_a_hundred_times_smaller_comes_up_ten_times_as_often():
+    task = ImageSet(numbered(0, 202), (torch.arange(202) >= 200).long(), ("big", "small"))
+    recipe = replace(RECIPE, batch_size=20)
+    epoch = list(Batches(task, Memory.empty((1, 8, 8)), METHODS["replay"], recipe, PLAIN).epoch(0))
+    assert torch.cat([batch.labels for batch in epoch]).bincount().tolist() == [200, 20]
+    assert epoch[0].log_shares.exp().tolist() == pytest.approx([200 / 220, 20 / 220])

@@ -175,6 +175,7 @@ def test_the_paired_interval_holds_its_estimate_and_never_vanishes(pairs):
         ({"backbone": "resnet18"}, "created with backbone small"),
         ({"holdout": 20}, "would leave none to remember"),
         ({"max_dorp": 1}, "Did you mean 'max_drop'"),
+        ({"weights": "other.safetensors"}, "for the call that creates a model"),
         ({"method": "joint"}, "every class at once"),
     ],
 )
@@ -183,6 +184,35 @@ def test_bad_settings_change_nothing(flags, message, model):
     with pytest.raises(derpll.InputError, match=message):
         teach(model, *labelled(fox=10), **flags)
     assert derpll.info(model) == before
+
+
+def test_flags_are_remembered_and_defaults_follow_them(tmp_path):
+    derpll.learn(tmp_path, *labelled(ant=9, bee=9), epochs=1, steps=2, augment="flip", quiet=True)
+    derpll.learn(tmp_path, *labelled(cat=9), optimizer="sgd", quiet=True)
+    recipe = derpll.info(tmp_path)["recipe"]
+    assert [recipe[name] for name in ("epochs", "steps", "augment", "lr")] == [
+        None,
+        2,
+        ["flip"],
+        0.02,
+    ]
+
+
+def test_a_stream_that_cannot_start_again_loses_no_image(tmp_path):
+    pairs = zip(*labelled(ant=20, bee=20), strict=True)
+
+    class Once(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return pairs
+
+    assert [row["trained"] for row in teach(tmp_path, Once(), epochs=1)["classes"]] == [16, 16]
+
+
+def test_weights_whose_manifest_is_gone_are_left_alone(model):
+    (model / "model.json").unlink()
+    with pytest.raises(derpll.InputError, match=r"model\.json is missing"):
+        teach(model, *labelled(fox=9, gnu=9))
+    assert len(list(model.glob("*.safetensors"))) == 4
 
 
 def test_numbers_are_not_taken_for_a_named_models_classes(model):
@@ -205,6 +235,7 @@ def test_a_finished_run_can_go_on_learning(run_tiny, tiny):
         teach(tiny["out"], *labelled(fox=20), max_drop=5)
     teach(tiny["out"], *labelled(fox=20))
     assert derpll.load(tiny["out"]).classes == [0, 1, 2, 3, "fox"]
+    assert [derpll.info(tiny["out"])["recipe"][name] for name in ("eps", "lr")] == [8 / 255, 3e-3]
     assert derpll.rollback(tiny["out"])["classes"] == [0, 1, 2, 3]
     with pytest.raises(derpll.InputError, match="has learned more since its run"):
         run_tiny()

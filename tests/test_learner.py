@@ -8,9 +8,10 @@ import torch
 from conftest import PLAIN, RECIPE, TUNED, same_tensors
 
 import derpll
+from derpll.config.plugins import Plugin
 from derpll.events import EpochEnded
 from derpll.learner import Learner
-from derpll.objectives import METHODS, calibrated
+from derpll.objectives import METHODS, adversarial, calibrated
 
 FIRST, SECOND = ["Trouser", "Sneaker"], ["Pullover", "Bag"]
 
@@ -131,3 +132,22 @@ def test_divergence_names_its_cause_and_leaves_the_learner_as_it_was(sample, aft
         learner.learn(sample.train.only(SECOND))
     assert (learner.model.classes, len(learner.memory)) == (FIRST, 20)
     assert learner.model(learner.memory.images / 255).isfinite().all()
+
+
+def test_eps_ramps_up_only_while_the_memory_is_empty(sample):
+    radii = []
+
+    def spy(batch, student, teacher):
+        radii.append(student.pgd.threat.eps)
+        return adversarial(batch, student, teacher)
+
+    recipe = replace(RECIPE, method=Plugin.of("method", spy), eps=0.2, ramp=0.8, epochs=5)
+    learner, few = (
+        Learner.create((1, 28, 28), recipe, PLAIN),
+        sample.train.take(torch.arange(3500) % 100 == 0),
+    )
+    learner.learn(few.only(["Bag", "Coat"]))
+    assert radii[:5] == pytest.approx([0.05, 0.1, 0.15, 0.2, 0.2])
+    radii.clear()
+    learner.learn(few.only(["Dress"]))
+    assert set(radii) == {0.2}

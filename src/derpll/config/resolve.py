@@ -55,9 +55,9 @@ def settle(given: Mapping[str, Any]) -> Settings:
     return Settings(**with_preset(preset, given) | {"preset": preset})
 
 
-def with_preset(preset: str, given: Mapping[str, Any]) -> dict[str, Any]:
+def with_preset(preset: str, given: Mapping[str, Any], is_adopted: bool = False) -> dict[str, Any]:
     usual = choose("preset", preset, PRESETS)
-    if preset == "photos" and is_pretrained(given.get("backbone", ""), given.get("weights")):
+    if preset == "photos" and (is_adopted or given.get("backbone", "").startswith(TIMM)):
         usual = usual | PRETRAINED
     if "optimizer" in given and given["optimizer"] != usual.get("optimizer", "sgd"):
         usual = usual | OPTIMIZER_DEFAULTS[given["optimizer"]]
@@ -65,12 +65,8 @@ def with_preset(preset: str, given: Mapping[str, Any]) -> dict[str, Any]:
     return SELECTOR_DEFAULTS.get(chosen.get("selector", ""), {}) | chosen
 
 
-def is_pretrained(backbone: str, weights: str | None = None) -> bool:
-    return backbone.startswith(TIMM) or weights is not None
-
-
 def usual_size(backbone: str, device: str = "cpu") -> int:
-    return USUAL_SIZES.get(device, USUAL_SIZES["cpu"])[is_pretrained(backbone)]
+    return USUAL_SIZES.get(device, USUAL_SIZES["cpu"])[backbone.startswith(TIMM)]
 
 
 def is_resized(dataset: str) -> bool:

@@ -16,12 +16,11 @@ from torch import Tensor
 from derpll.data.disk import BYTES_IN_MEMORY, DiskImages
 from derpll.data.imageset import ClassName, ImageSet
 from derpll.data.pictures import Pixels, Unreadable, decode, footprint
-from derpll.data.sources.listing import Entry, Listing, check_count
+from derpll.data.sources.listing import ENTRIES_SAMPLED, Entry, Listing, check_count
 from derpll.errors import InputError, lines, some
 from derpll.events import Listener, Notice, Progressed
 
 _ENTRIES_AT_ONCE = 256
-_PICTURES_SAMPLED = 16
 _SMALLEST_SIDE = 8
 
 
@@ -46,9 +45,11 @@ def keys_of(images: Tensor) -> Tensor:
 def suited_shape(listing: Listing, size: int | None, usual: int) -> tuple[int, ...]:
     """A square of `size`. Without one, the images' own size where it is smaller than `usual`."""
     shapes = []
-    for entry in islice(listing.entries(), _PICTURES_SAMPLED):
+    for entry in islice(listing.entries(), ENTRIES_SAMPLED):
         with suppress(Unreadable), warnings.catch_warnings(action="ignore"):
             shapes.append(decode(entry.picture).shape)
+            if max(shapes[-1][1:]) > usual:
+                break
     channels = max((shape[0] for shape in shapes), default=3)
     if size or not shapes:
         return channels, size or usual, size or usual

@@ -55,7 +55,7 @@ def evaluate_network(
     threat = Threat(validate("eps", eps))
     device = next(model.parameters(), torch.empty(0)).device
     runtime = Runtime.select(str(device), precision)
-    with runtime.isolated(), _eval_mode(model):
+    with runtime.isolated(), eval_mode(model):
         images = checked_images(images, model)
         judge = Judge.of(model, runtime)
         logit_count = judge.decide(judge.runtime.pixels(images[:1])).shape[1]
@@ -79,7 +79,7 @@ def evaluate_network(
 
 
 @contextmanager
-def _eval_mode(model: nn.Module) -> Iterator[None]:
+def eval_mode(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:

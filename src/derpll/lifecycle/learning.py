@@ -27,7 +27,9 @@ from derpll.lifecycle.planning import (
     first_history,
     first_model,
     given_settings,
+    lasting_flags,
     limits_of,
+    refuse_late_adoption,
     settle_update,
 )
 from derpll.models import BACKBONES
@@ -35,7 +37,7 @@ from derpll.reporting import show_progress
 from derpll.reporting.updates import refusal
 from derpll.reporting.wording import eps_text
 from derpll.runtime import Runtime
-from derpll.storage import History, ModelDirectory, Version
+from derpll.storage import History, ModelDirectory, Version, damaged
 from derpll.storage.directory import recipe_fields
 
 # Neither changes what is learned.
@@ -97,6 +99,8 @@ def _claiming(directory: ModelDirectory) -> Iterator[None]:
                 f"{path} holds {some(strangers)}, and no model. Give the model's directory first "
                 "and the images second; a new model needs a new or empty directory."
             )
+        if directory.model.leftovers() and not directory.checkpoint.exists():
+            raise damaged(directory.model.path, "is missing")
     directory.require_finished_run()
     with directory.writing():
         try:
@@ -127,19 +131,22 @@ def _update(
         listen(Notice(f"Version {history.in_use} has learned these images: nothing is trained."))
         history.directory.checkpoint.remove()
         return _gated(history.current.update, settings.max_drop, None)
+    refuse_late_adoption(given, history.directory)
     classes = learner.classes_after(new.images)
     number = history.versions[-1].number + 1 if history.versions else 1
     if history.versions:
-        history.drop_later_versions()
-        history.limit_to(limits_of(settings))
+        _make_way(history, settings, listen)
     division = divide(new, listing, classes, history, listen)
     _check(division, history, settings, old.classes, listing)
     _announce(division, history, learner, listen)
     del new
 
     learner.memory = history.memory
-    start = (history.in_use, old.classes, history.memory.labels.tolist(), history.limits)
-    key = _hash(lesson, start, recipe_fields(settings), runtime)
+    weights = [
+        tensor.contiguous().numpy(force=True).tobytes() for tensor in old.state_dict().values()
+    ]
+    key = _hash(lesson, recipe_fields(settings), history.limits, runtime, *weights)
+    del weights
     save, checkpoint = _checkpoints(history.directory, key, listen)
     learner.learn(division.train, save, checkpoint, division.held_out.sizes(len(classes)))
 
@@ -166,6 +173,7 @@ def _update(
         learner.model.named_tasks(),
         recipe_fields(settings),
         partly_stored=division.partly_stored(learner.memory, earlier),
+        flags=lasting_flags(given, history),
         date=datetime.now(UTC).isoformat(timespec="seconds"),
         lesson=lesson,
         update=update,
@@ -173,6 +181,17 @@ def _update(
     history.append(version, learner.model.state_dict())
     history.write()
     return report
+
+
+def _make_way(history: History, settings: Update, listen: Listener) -> None:
+    """Nothing is deleted on disk unless the update is accepted."""
+    if later := [each.number for each in history.versions if each.number > history.in_use]:
+        listen(Notice(f"This update replaces the version that was rolled back: {some(later)}."))
+    history.drop_later_versions()
+    before = history.image_count
+    history.limit_to(limits_of(settings))
+    if over := before - history.image_count:
+        listen(Notice(f"This update deletes {over:,} stored images that are over the new limits."))
 
 
 def _check(

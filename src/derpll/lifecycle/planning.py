@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from derpll.config import Update
+from derpll.config import Recipe, Update
 from derpll.config.plugins import Plugin, find
 from derpll.config.resolve import gather, usual_size, validate, with_preset
 from derpll.config.settings import Adoption
@@ -39,7 +39,8 @@ def given_settings(
 def settle_update(given: Mapping[str, Any], history: History | None) -> Update:
     """A flag overrides what the model remembers of its earlier flags, and that the defaults."""
     remembered = {} if history is None else _remembered(given, history)
-    settings = Update(**with_preset("photos", {**remembered, **given}))
+    is_adopted = history.is_adopted if history else "weights" in given
+    settings = Update(**with_preset("photos", {**remembered, **given}, is_adopted))
     if find_method(settings.method).all_at_once:
         raise InputError("joint needs every class at once. Use it with `derpll run`.")
     find("selector", settings.selector, SELECTORS)
@@ -52,6 +53,21 @@ def settle_update(given: Mapping[str, Any], history: History | None) -> Update:
     if history is None:
         _check_adoption(settings)
     return replace(settings, augment=augmentations(settings, "these images", mirrorable=None))
+
+
+def lasting_flags(given: Mapping[str, Any], history: History) -> dict[str, Any]:
+    """Those that later updates follow. Epochs are not: the next folder may be any size."""
+    earlier = history.current.flags if history.versions else {}
+    lasting = {setting.name for setting in fields(Recipe)} - {"epochs", "memory"}
+    return earlier | {name: value for name, value in given.items() if name in lasting}
+
+
+def refuse_late_adoption(given: Mapping[str, Any], directory: ModelDirectory) -> None:
+    if directory.model.exists() and (late := [name for name in _ADOPTION if name in given]):
+        raise InputError(
+            f"{late[0]} is for the call that creates a model, and {directory.path} exists. Leave "
+            "it out, or start a new directory."
+        )
 
 
 def limits_of(settings: Update) -> Limits:
@@ -100,7 +116,7 @@ def first_history(directory: ModelDirectory, model: Classifier, settings: Update
 
 
 def _remembered(given: Mapping[str, Any], history: History) -> dict[str, Any]:
-    recipe, path = dict(history.current.recipe), history.directory.path
+    recipe, path = history.current.recipe, history.directory.path
     fixed = {
         "eps": recipe["eps"],
         "backbone": recipe["backbone"],
@@ -120,14 +136,12 @@ def _remembered(given: Mapping[str, Any], history: History) -> dict[str, Any]:
                 f"{path} has a custom {name}, {recipe[name]!r}, and opening a model never imports "
                 f"code. Give it again, as `{name}` or --{name}."
             )
-    if given.get("method", recipe["method"]) != recipe["method"]:
-        recipe["gamma"] = None
-    if given.get("optimizer", recipe.get("optimizer")) != recipe.get("optimizer"):
-        del recipe["lr"], recipe["weight_decay"]
-    # The next folder may be a hundred times as large, or as small.
-    recipe.pop("epochs")
-    recipe["augment"] = tuple(recipe["augment"] or ["none"])
-    return recipe | vars(history.limits)
+    kept = {name: recipe[name] for name in ("eps", "backbone", "method", "selector", "seed")}
+    flags = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in history.current.flags.items()
+    }
+    return flags | kept | vars(history.limits)
 
 
 def _is_same(given: Any, value: Any) -> bool:

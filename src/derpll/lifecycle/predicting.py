@@ -15,6 +15,7 @@ from derpll.data.pictures import Unreadable
 from derpll.data.reading import decoded, settle_faults
 from derpll.data.sources import Entry, image_files
 from derpll.errors import InputError
+from derpll.evaluation.api import eval_mode
 from derpll.events import Notice
 from derpll.models import Classifier
 from derpll.reporting import tell
@@ -87,7 +88,7 @@ def _answers(model: Classifier, entries: Iterable[Entry], skip: bool) -> Iterato
     stream, size = readable(), images_per_pass(model.image_shape, runtime.device)
     while batch := list(islice(stream, size)):
         files, pictures = zip(*batch, strict=True)
-        with runtime.isolated(), torch.no_grad():
+        with runtime.isolated(), eval_mode(model), torch.no_grad():
             logits = model(runtime.pixels(torch.from_numpy(np.stack(pictures))))
         chances, positions = (part.tolist() for part in logits.softmax(1).max(1))
         for file, position, chance in zip(files, positions, chances, strict=True):

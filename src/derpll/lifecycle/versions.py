@@ -47,13 +47,13 @@ def forget(directory: str | os.PathLike[str], name: str | int) -> dict[str, Any]
         found = choose("class", class_name(str(name)), known)
         if history.current.classes == [found]:
             raise InputError(f"{found!r} is the model's only class. Delete {directory} instead.")
-        before = len(history.memory) + len(history.held_out)
+        before = history.image_count
         history.forget(found)
         # A run's report shows remembered images, and a checkpoint has the class's output.
         (history.directory.path / "report" / "report.html").unlink(missing_ok=True)
         history.directory.checkpoint.remove()
     after = describe(history)
-    return after | {"forgotten": {"class": found, "images": before - after["images"]["total"]}}
+    return after | {"forgotten": {"class": found, "images": before - history.image_count}}
 
 
 def describe(history: History) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def describe(history: History) -> dict[str, Any]:
         "recipe": current.recipe,
         "limits": asdict(history.limits) | {"holdout": history.limits.most_held_out},
         "images": {
-            "total": sum(remembered) + sum(held_out),
+            "total": history.image_count,
             "remembered": sum(remembered),
             "held_out": sum(held_out),
             "classes": [

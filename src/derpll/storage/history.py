@@ -36,8 +36,9 @@ class Limits:
 class Version:
     """Images are only ever appended, so a version's own are the first `remembered` and `held_out`.
 
-    `partly_stored` classes were trained on images that are not among those. `lesson` is a hash of
-    the images and flags that made this version, and `update` the figures that it reported.
+    `partly_stored` classes were trained on images that are not among those. `flags` are those of
+    the recipe that the user chose. `lesson` is a hash of the images and flags that made this
+    version, and `update` the figures that it reported.
     """
 
     number: int
@@ -46,6 +47,7 @@ class Version:
     remembered: int = 0
     held_out: int = 0
     partly_stored: list[ClassName] = field(default_factory=list)
+    flags: dict[str, Any] = field(default_factory=dict)
     date: str | None = None
     lesson: str | None = None
     update: dict[str, Any] | None = None
@@ -114,6 +116,10 @@ class History:
     @property
     def current(self) -> Version:
         return next(version for version in self.versions if version.number == self.in_use)
+
+    @property
+    def image_count(self) -> int:
+        return len(self.memory) + len(self.held_out)
 
     def model(self, backbone: str | None) -> Classifier:
         return self.directory.assemble(self._description(), self.weights_of(self.in_use), backbone)

@@ -53,7 +53,7 @@ class Batches:
         task_rows = self._rows[self._deal(len(self._rows), self._size, new)]
         memory_rows = self._deal(len(self._memory_labels), self._replay_size, old)
         for rows, recalled in zip(task_rows, memory_rows, strict=True):
-            images = self._augmented(self._images[rows], new)
+            images = self._augmented(self._images[rows].to(self._runtime.device), new)
             memory_images = self._augmented(self._memory_images[recalled], old)
             if "paste" in self._augment and self._replay_size:
                 memory_images = paste(memory_images, images, old)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence, Sized
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from derpll.data.imageset import ClassName
 from derpll.data.npz import class_names, load_arrays
-from derpll.data.sources.listing import SPLITS, Entry, Listing, Splits, class_name
+from derpll.data.sources.listing import ENTRIES_SAMPLED, SPLITS, Entry, Listing, Splits, class_name
 from derpll.errors import InputError, some
 
 _NPZ_PAIRS = {
@@ -42,8 +43,12 @@ def list_objects(images: Any, labels: Any = None) -> Listing:
     if hasattr(images, "dtype") or not hasattr(images, "__getitem__"):
         raise InputError("Give labels too, or give a Dataset of (image, label) pairs as images.")
 
+    # A stream may not start again, so what a sample takes from it is kept.
+    items = _items(images)
+    first = list(islice(items, ENTRIES_SAMPLED))
+
     def entries() -> Iterator[Entry]:
-        for row, (item, names) in enumerate(_items(images)):
+        for row, (item, names) in enumerate(chain(first, items)):
             picture, label = _pair(item)
             yield _entry(f"images[{row}]", picture, label, names)
 

@@ -10,6 +10,7 @@ from derpll.data.pictures import Picture
 from derpll.errors import InputError
 
 IMAGE_LIMIT = 2_000_000
+ENTRIES_SAMPLED = 16
 
 _SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -29,7 +30,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Listing:
-    """`entries` may be gone through again. `count` is None where only that would tell it.
+    """`entries` is asked for its first few, and then once for all. `count` may be unknown.
 
     `is_editable` says that each entry is a file or a line, which its owner can easily take out.
     """
