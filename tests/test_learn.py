@@ -127,7 +127,8 @@ def test_images_on_disk_teach_the_same_model(tmp_path, monkeypatch):
 def test_the_same_command_does_not_learn_twice(model):
     before = derpll.info(model)
     assert teach(model, *labelled(dog=40, eel=40), epochs=12)["version"] == 2
-    assert derpll.info(model) == before
+    again = teach(model, *labelled(ant=40, bee=40, cat=40), memory=20)
+    assert (again["version"], again["in_use"], derpll.info(model)) == (1, 2, before)
 
 
 def test_the_gate_keeps_the_model_and_says_who_took_what(model, tmp_path, capsys):
@@ -149,6 +150,9 @@ def test_the_gate_keeps_the_model_and_says_who_took_what(model, tmp_path, capsys
     main([*command, f"--max-drop={old['drop']}"])
     assert "Continuing after epoch 8" in capsys.readouterr().err
     assert derpll.info(model)["version"] == 3
+    with pytest.raises(SystemExit) as stop:
+        main([*command, "--max-drop=5"])
+    assert (stop.value.code, "was accepted earlier" in capsys.readouterr().err) == (1, True)
 
 
 def test_the_paired_interval_is_agresti_and_mins():

@@ -77,6 +77,7 @@ def splits(root):
     for name in COUNTS:
         move(root / name, root / "Train" / name)
     folder(root / "val", start=20, ant=2)
+    folder(root, test=2)
 
 
 @pytest.mark.parametrize("habit", [litter, by_date, by_setting, links, decomposed, splits])
@@ -165,6 +166,8 @@ def test_a_csv_as_spreadsheets_save_it(head, row, encoding, root, clean):
     ("text", "message"),
     [
         ("path,label\nant/0.png,ant\nant/1.png,\n", "line 3 has no label"),
+        ("path,label\nant/0.png,#N/A\n", "line 2 has no label"),
+        ("path,label\nant/0.png,1\nant/1.png,1.0\n", "differ only in a final .0"),
         ("path,label\nant/0.png,ant,red\n", "line 2 has more cells"),
         ("path,a,b\nant/0.png,ant,red\n", "which column"),
         ("path,label\nant/9.png,ant\n", r"9\.png \(labels.csv, line 2\) does not exist"),

@@ -144,8 +144,8 @@ def rollback(
     text = f"Version {about['version']} is in use, with {len(about['classes']):,} classes."
     if (newest := about["versions"][-1]["version"]) > about["version"]:
         text += (
-            f" Version {newest} and its images are kept until the next `derpll learn`: "
-            f"`--to {newest}` returns to it."
+            " Later versions and their images are kept only until the next `derpll learn`: "
+            f"`--to {newest}` returns to the newest."
         )
     _show(about, text, as_json)
 
@@ -164,6 +164,8 @@ def forget(
         f"{about['forgotten']['images']:,} stored images from every kept version. The weights are "
         "not unlearned: they keep what they learned from those images."
     )
+    if len(about["classes"]) == 1:
+        text += " One class is left, which is the answer to every image until another is learned."
     _show(about, text, as_json)
 
 

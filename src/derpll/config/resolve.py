@@ -104,6 +104,8 @@ def _checked(values: Mapping[str, Any], check: Check) -> dict[str, Any]:
     valid = {}
     for key, value in values.items():
         name = key.replace("-", "_")
+        if isinstance(value, dict) and METAVARS.get(name) == "FILE":
+            raise InputError(f"{name} must be the path of a file. Save it as safetensors.")
         if isinstance(value, dict):
             raise InputError(f"Settings take no sections: remove the line [{key}].")
         if name in valid:

@@ -175,7 +175,7 @@ class Adoption:
     classes: tuple[str | int, ...] | None = _setting(
         None, "LIST", "The names of its outputs, in order; or none, to keep only its features."
     )
-    mean: tuple[float, ...] | None = _setting(
+    mean: tuple[Annotated[float, Ge(0), Le(1)], ...] | None = _setting(
         None, "LIST", "What it expects subtracted from each channel of [0, 1] pixels. Default: 0."
     )
     std: tuple[Annotated[float, Gt(0)], ...] | None = _setting(

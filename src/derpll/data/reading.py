@@ -146,18 +146,19 @@ class _Decoding:
 def check_case(source: str, names: Collection[ClassName], known: Collection[ClassName]) -> None:
     spellings = defaultdict(set)
     for name in map(str, (*names, *known)):
-        spellings[name.casefold()].add(name)
+        spellings[name.casefold().removesuffix(".0")].add(name)
     old = set(map(str, known))
     for group in spellings.values():
         if len(group) > 1 and group - old:
             first, second = sorted(group, key=lambda name: (name not in old, name))[:2]
+            how = "case" if first.casefold() == second.casefold() else "a final .0"
             if first in old:
                 raise InputError(
                     f"{source} has the class {some(map(repr, group - old))}, which differs only in "
-                    f"case from the model's {first!r}. Spell it as the model does, or rename it."
+                    f"{how} from the model's {first!r}. Spell it as the model does, or rename it."
                 )
             raise InputError(
-                f"{source} has the classes {first!r} and {second!r}, which differ only in case. "
+                f"{source} has the classes {first!r} and {second!r}, which differ only in {how}. "
                 "Spell them alike if they are one class, or rename one."
             )
 
@@ -198,5 +199,8 @@ def _attempt(entry: Entry, shape: tuple[int, ...]) -> Pixels | Unreadable:
     try:
         return decode(entry.picture, shape)
     except Unreadable as fault:
+        # The fault of an array is the program's, and would be the same for all the others.
+        if hasattr(entry.picture, "dtype"):
+            raise InputError(f"{entry.place} {fault}.") from None
         # A fresh one, as the first's traceback holds the half-decoded image.
         return Unreadable(str(fault))

@@ -74,6 +74,8 @@ def learn(
         history = History.open(stored) if stored.model.exists() else None
         settings = settle_update(given, history)
         known = history.current.classes if history else adopted_classes(settings)
+        if history is None:
+            listen(Notice(f"There is no model in {stored.path} yet: this call creates one."))
         splits = list_images(images, labels, known, listen)
         listing = training_split(images, splits)
         if len(splits) > 1:
@@ -127,10 +129,12 @@ def _update(
     lesson = _hash(
         new.keys.numpy().tobytes(), new.images.labels.tolist(), new.images.classes, given
     )
-    if history.versions and history.current.lesson == lesson and history.current.update:
-        listen(Notice(f"Version {history.in_use} has learned these images: nothing is trained."))
-        history.directory.checkpoint.remove()
-        return _gated(history.current.update, settings.max_drop, None)
+    for done in history.versions:
+        if done.number <= history.in_use and done.lesson == lesson and done.update:
+            listen(Notice(f"Version {done.number} has learned these images: nothing is trained."))
+            if done.number == history.in_use:
+                history.directory.checkpoint.remove()
+            return _gated(done.update, settings.max_drop, history.in_use)
     refuse_late_adoption(given, history.directory)
     classes = learner.classes_after(new.images)
     number = history.versions[-1].number + 1 if history.versions else 1
@@ -185,9 +189,11 @@ def _update(
 
 def _make_way(history: History, settings: Update, listen: Listener) -> None:
     """Nothing is deleted on disk unless the update is accepted."""
-    if later := [each.number for each in history.versions if each.number > history.in_use]:
-        listen(Notice(f"This update replaces the version that was rolled back: {some(later)}."))
+    before, newest = history.image_count, history.versions[-1].number
     history.drop_later_versions()
+    if newest > history.in_use:
+        gone = f"what came after version {history.in_use}"
+        listen(Notice(f"This update deletes {gone}, with {before - history.image_count:,} images."))
     before = history.image_count
     history.limit_to(limits_of(settings))
     if over := before - history.image_count:
@@ -258,12 +264,13 @@ def _checkpoints(
     return save, checkpoint
 
 
-def _gated(update: Mapping[str, Any], max_drop: float | None, stays: int | None) -> dict[str, Any]:
+def _gated(update: Mapping[str, Any], max_drop: float | None, in_use: int) -> dict[str, Any]:
     old = update["old_classes"]
-    accepted = stays is None or max_drop is None or old is None or old["drop"] <= max_drop
-    report = {**update, "max_drop": max_drop, "accepted": accepted}
-    if stays and not accepted:
-        raise UpdateRefused(refusal(report, stays), report)
+    accepted = max_drop is None or old is None or old["drop"] <= max_drop
+    in_use = max(in_use, update["version"]) if accepted else in_use
+    report = {**update, "max_drop": max_drop, "accepted": accepted, "in_use": in_use}
+    if not accepted:
+        raise UpdateRefused(refusal(report), report)
     return report
 
 

@@ -48,6 +48,8 @@ def predict(
     items = [images] if is_one else images
     if isinstance(items, list | tuple):
         for path in (Path(item).expanduser() for item in items if isinstance(item, str | Path)):
+            if path.suffix.lower() in (".csv", ".npz", ".parquet"):
+                raise InputError(f"predict takes image files and folders of them, not {path}.")
             if not skip_unreadable and not path.exists():
                 raise InputError(f"There is no {path}. Give image files, or folders of them.")
     return _answers(model, _entries(items), skip_unreadable)
@@ -70,7 +72,11 @@ def _entries(items: Any) -> Iterator[Entry]:
         if not isinstance(item, str | os.PathLike):
             yield Entry(f"images[{row}]", item, "")
         elif (path := Path(item).expanduser()).is_dir():
-            yield from (Entry(str(file), file, "") for file in image_files(path))
+            file = None
+            for file in image_files(path):
+                yield Entry(str(file), file, "")
+            if file is None:
+                tell(f"{path} holds no image files.")
         else:
             yield Entry(str(path), path, "")
 

@@ -78,7 +78,8 @@ def load_classifier(backbone: Plugin, path: Path, size: int) -> Classifier:
     except RuntimeError as error:
         raise InputError(
             f"{path} does not fit the network that {backbone} builds. Give a function that builds "
-            f"the whole classifier, as it was saved. {textwrap.shorten(str(error), 400)}"
+            "the whole classifier as it was saved, from no argument or the number of channels. "
+            f"{textwrap.shorten(str(error), 400)}"
         ) from error
     with trying_size(backbone, size):
         return adopt(model, torch.rand(2, channels, size, size))

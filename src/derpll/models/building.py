@@ -19,6 +19,8 @@ def check_backbone(name: str) -> None:
     if isinstance(name, Plugin) or name in BACKBONES:
         return
     if not name.startswith(TIMM):
+        if "." in name or "_" in name:
+            raise InputError(f"Unknown backbone {name!r}. If it is timm's, write {TIMM}{name}.")
         raise unknown("backbone", name, [*BACKBONES, f"{TIMM}NAME", "module:function"])
     timm = import_extra("timm", "timm")
     architecture, _, tag = (bare := name.removeprefix(TIMM)).partition(".")

@@ -66,7 +66,8 @@ class _Tracker:
         if isinstance(event, TaskBegan):
             self.task = event
         elif isinstance(event, Progressed):
-            where = f"Task {self.task.index + 1}/{self.task.count}, " if self.task else ""
+            task = self.task
+            where = f"Task {task.index + 1}/{task.count}, " if task and task.count > 1 else ""
             if (label := (where + event.activity).capitalize()) != self.label:
                 self.label, self.activity = label, _Pace()
             self.activity.advance_to(event.done / event.total)

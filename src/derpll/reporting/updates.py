@@ -17,10 +17,15 @@ from derpll.reporting.wording import (
 
 
 def update_text(update: Figures) -> str:
-    verdict = "is in use" if update["accepted"] else "was refused"
-    parts = [f"Version {update['version']} {verdict}."]
+    number, in_use = update["version"], update["in_use"]
+    fate = "was refused" if number > in_use else "made this update"
+    parts = [
+        ("" if number == in_use else f"Version {number} {fate}. ") + f"Version {in_use} is in use."
+    ]
     if update["all"] is None:
-        parts.append("No image is held out, so there are no figures. A class needs five images.")
+        parts.append(
+            "No figures: nothing is held out. That needs five images of a class, and --holdout."
+        )
     else:
         parts.append(update_table(update).text())
     if update["old_classes"] and update["accepted"]:
@@ -54,20 +59,27 @@ def drop_sentence(update: Figures) -> str:
     def points(key: str) -> str:
         return f"{old[key]:z.1f} ({interval_text(old[f'{key}_interval'])})"
 
+    gain = " A drop below 0 is a gain." if min(old["drop"], old["forgotten"]) < 0 else ""
     return (
         f"On the old classes' {old['after']['images']:,} held-out images, class-incremental PGD-20 "
         f"accuracy at ε = {eps_text(update['eps'])} went from {old['before']['pgd20']:.1f} to "
         f"{old['after']['pgd20']:.1f}.\nThe drop in points, with its paired 95% interval, is "
         f"{points('drop')}: {points('forgotten')} forgotten among the old classes, and "
-        f"{points('taken_by_new_classes')} taken by the new ones."
+        f"{points('taken_by_new_classes')} taken by the new ones.{gain}"
     )
 
 
-def refusal(update: Figures, stays: int) -> str:
+def refusal(update: Figures) -> str:
+    cause = f"the old classes fell by more than --max-drop {update['max_drop']:g}"
+    if update["version"] <= update["in_use"]:
+        return (
+            f"Version {update['version']} was accepted earlier, but {cause}.\n"
+            f"{drop_sentence(update)}\n`derpll rollback` returns to an earlier version."
+        )
     return (
-        f"The update is refused, and version {stays} stays in use: the old classes fell by more "
-        f"than max_drop = {update['max_drop']:g}.\n{drop_sentence(update)}\nAdd images of the old "
-        "classes, or give the same command with a higher --max-drop, which needs no new training."
+        f"The update is refused, and version {update['in_use']} stays in use: {cause}.\n"
+        f"{drop_sentence(update)}\nAdd images of the old classes, or give the same command with a "
+        "higher --max-drop, which needs no new training."
     )
 
 

@@ -34,6 +34,8 @@ class BackboneNeeded(InputError):
 
 class ModelDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        if isinstance(path, nn.Module):
+            raise InputError("This takes the model's directory, not a loaded model. Give its path.")
         self.path = Path(path).expanduser()
         self.model = Record(self.path / "model.json")
         self.checkpoint = Record(self.path / "checkpoint.json")

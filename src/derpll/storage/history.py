@@ -166,10 +166,12 @@ class History:
         )
         for version in [each for each in self.versions if name in each.classes]:
             tasks = ([other for other in task if other != name] for task in version.tasks)
-            version.tasks, version.lesson = [task for task in tasks if task], None
+            version.tasks = [task for task in tasks if task]
             version.partly_stored = [other for other in version.partly_stored if other != name]
             if version.update:
                 rows = version.update["classes"]
+                if any(row["class"] == name and row["trained"] for row in rows):
+                    version.lesson = None
                 version.update["classes"] = [row for row in rows if row["class"] != name]
             if not version.tasks:
                 self.versions.remove(version)

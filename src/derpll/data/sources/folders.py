@@ -56,12 +56,20 @@ def list_folder(root: Path, known: frozenset[str], listen: Listener) -> Splits:
     if others:
         listen(Notice(f"Passing over files in {root} that are not named as images: {kinds}."))
     groups = _grouped(root, files)
+    if empty := [name for name, is_folder in _contents(root) if is_folder and name not in groups]:
+        listen(Notice(f"Passing over folders in {root} that hold no images: {some(empty)}."))
     if not groups.keys().isdisjoint(known) or not _are_splits(root, groups):
         return {"train": _classes(root, groups, known)}
-    return {
-        SPLITS[name.lower()]: _classes(root / name, _grouped(root / name, members), known)
-        for name, members in groups.items()
-    }
+    splits = {}
+    for name, members in groups.items():
+        split, folder = SPLITS[name.lower()], root / name
+        if split != "train" and len(groups) > 1 and all(file.parent == folder for file in members):
+            listen(Notice(f"Passing over {folder}, whose images have no class folders."))
+        else:
+            splits[split] = _classes(folder, _grouped(folder, members), known)
+    if not splits:
+        raise InputError(f"{root} has no class folders in any split. Give images with labels.")
+    return splits
 
 
 def _contents(folder: Path) -> list[tuple[str, bool]]:

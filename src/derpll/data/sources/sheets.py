@@ -21,6 +21,7 @@ _DELIMITERS = ",;\t|"
 _LINES_SAMPLED = 100
 _PATH_HEADERS = ("path", "filepath", "imagepath", "file", "filename", "image", "img", "photo")
 _LABEL_HEADERS = ("label", "class", "classname", "labelname", "category", "labels")
+_BLANKS = ("", "#N/A", "#NV", "#REF!", "#VALUE!", "#NAME?", "NaN", "nan", "NULL")
 _LAYOUT = "Give it a header with the columns path and label, and one image on each line."
 
 Row = tuple[int, list[str]]
@@ -48,7 +49,7 @@ def list_sheet(path: Path) -> Splits:
         where = f"{path}, line {line}"
         if header and any(cells[len(header) :]):
             raise InputError(f"{where} has more cells than the header. Quote names with commas.")
-        if not file or not label:
+        if not file or label in _BLANKS:
             raise InputError(
                 f"{where} has no {'label' if file else 'path'}. Add it, or remove the line."
             )
