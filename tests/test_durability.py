@@ -16,7 +16,7 @@ from conftest import images_in, labelled, teach
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import derpll
-from derpll.lifecycle import learning
+from derpll.lifecycle import resuming
 from derpll.storage import ModelDirectory, Record
 
 KILLS = 50
@@ -44,7 +44,7 @@ def update_until(moment, directory, moments):
             tick()
 
     torch.set_num_threads(1)
-    learning._WORK_FOR_EACH_CHECKPOINT = 0
+    resuming._WORK_FOR_EACH_CHECKPOINT = 0
     register_optimizer_step_post_hook(tick)
     sys.addaudithook(audit)
     update(directory)
@@ -93,7 +93,7 @@ def test_a_disk_that_fills_at_any_write(change, model, tmp_path, monkeypatch):
         images_in(model),
         shutil.copytree(model, tmp_path / "whole"),
     )
-    monkeypatch.setattr(learning, "_WORK_FOR_EACH_CHECKPOINT", 1e9)
+    monkeypatch.setattr(resuming, "_WORK_FOR_EACH_CHECKPOINT", 1e9)
     change(whole)
     sync = os.fsync
     for room in count():

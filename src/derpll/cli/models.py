@@ -27,8 +27,9 @@ def learn(
 ) -> None:
     """Teach the model in DIR the classes in IMAGES. The first call creates it.
 
-    The first call fixes the image size, the backbone and ε. Later calls need no flags: the model
-    remembers them. To continue an interrupted update, give the same command again.
+    The first call fixes the image size, the backbone and ε.
+    Later calls need no flags: the model remembers them.
+    To continue an interrupted update, give the same command again.
     """
     from derpll.reporting.updates import update_text
 

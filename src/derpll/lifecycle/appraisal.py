@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor
 
 from derpll.attacks import Threat
 from derpll.data import ImageSet
-from derpll.evaluation import Judge, Verdicts
+from derpll.evaluation import ATTACK, Judge, Verdicts
 from derpll.evaluation.figures import named, score
 from derpll.evaluation.metrics import paired_drop
 from derpll.events import Listener, Progressed
+from derpll.learner import Learner
+from derpll.lifecycle.holdout import Division
 from derpll.models import Classifier
 from derpll.runtime import Runtime, derive_generator
 
@@ -55,21 +58,29 @@ def class_scores(verdicts: Verdicts, labels: Tensor, count: int) -> list[dict[st
     return [score(_rows(verdicts, labels == label)) for label in range(count)]
 
 
-def before_and_after(
-    old: Examiner | None, new: Examiner, known: int, held_out: ImageSet, trained: Tensor
+def appraise(
+    earlier: Classifier, learner: Learner, division: Division, listen: Listener
 ) -> dict[str, Any]:
-    """`known` classes came before the update, and `trained` counts each class's new images."""
-    is_old, count = held_out.labels < known, len(held_out.classes)
+    """Each class on its held-out images, under the `earlier` model and the learner's."""
+    recipe, known, classes = learner.recipe, len(earlier.classes), division.train.classes
+    examiner = partial(
+        Examiner.of, runtime=learner.runtime, eps=recipe.eps, seed=recipe.seed, listen=listen
+    )
+    held_out = ImageSet(division.held_out.images, division.held_out.labels, classes)
+    is_old, count, new = held_out.labels < known, len(classes), examiner(learner.model)
     old_images, after = held_out.take(is_old), new(held_out)
-    before = (old or new)(old_images)
+    before = examiner(earlier)(old_images) if known else _rows(after, is_old)
     rows = zip(
-        held_out.classes,
-        trained.tolist(),
+        classes,
+        division.train.class_sizes().tolist(),
         class_scores(before, old_images.labels, count),
         class_scores(after, held_out.labels, count),
         strict=True,
     )
     report: dict[str, Any] = {
+        "protocol": "class_incremental",
+        "attack": ATTACK,
+        "eps": recipe.eps,
         "classes": [
             {"class": name, "new": position >= known, "trained": size, "before": was, "after": now}
             for position, (name, size, was, now) in enumerate(rows)

@@ -1,25 +1,20 @@
 """`derpll.learn`: one update of a model directory, from images to a new version."""
 
-import hashlib
-import json
 import os
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from derpll.config import Update
-from derpll.config.plugins import Plugin
-from derpll.data import ClassName, ImageSet
+from derpll.data import ClassName
 from derpll.data.reading import read
 from derpll.data.sources import Listing
 from derpll.data.splits import training_split
 from derpll.errors import InputError, UpdateRefused, some
-from derpll.evaluation import ATTACK
-from derpll.events import Checkpoint, EpochEnded, Event, Listener, Notice, TaskBegan
+from derpll.events import Listener, Notice, TaskBegan
 from derpll.learner import Learner
-from derpll.lifecycle.appraisal import Examiner, before_and_after
+from derpll.lifecycle.appraisal import appraise
 from derpll.lifecycle.holdout import Division, divide
 from derpll.lifecycle.inputs import list_images, refuse_positions
 from derpll.lifecycle.planning import (
@@ -32,6 +27,7 @@ from derpll.lifecycle.planning import (
     refuse_late_adoption,
     settle_update,
 )
+from derpll.lifecycle.resuming import checkpoints, lesson_of
 from derpll.models import BACKBONES
 from derpll.reporting import show_progress
 from derpll.reporting.updates import refusal
@@ -39,10 +35,6 @@ from derpll.reporting.wording import eps_text
 from derpll.runtime import Runtime
 from derpll.storage import History, ModelDirectory, Version, damaged
 from derpll.storage.directory import recipe_fields
-
-# Neither changes what is learned.
-_INCIDENTAL = ("max_drop", "skip_unreadable", "device", "weights")
-_WORK_FOR_EACH_CHECKPOINT = 20
 
 
 def learn(
@@ -123,12 +115,10 @@ def _update(
     given: Mapping[str, Any],
     listen: Listener,
 ) -> dict[str, Any]:
-    old, runtime = learner.model, learner.runtime
+    old = learner.model
     (new,) = read([listing], old.image_shape, old.classes, settings.skip_unreadable, listen)
     refuse_positions(listing.name, new.images.classes, old.classes)
-    lesson = _hash(
-        new.keys.numpy().tobytes(), new.images.labels.tolist(), new.images.classes, given
-    )
+    lesson = lesson_of(new, given)
     for done in history.versions:
         if done.number <= history.in_use and done.lesson == lesson and done.update:
             listen(Notice(f"Version {done.number} has learned these images: nothing is trained."))
@@ -146,29 +136,10 @@ def _update(
     del new
 
     learner.memory = history.memory
-    weights = [
-        tensor.contiguous().numpy(force=True).tobytes() for tensor in old.state_dict().values()
-    ]
-    key = _hash(lesson, recipe_fields(settings), history.limits, runtime, *weights)
-    del weights
-    save, checkpoint = _checkpoints(history.directory, key, listen)
+    save, checkpoint = checkpoints(history, learner, lesson, listen)
     learner.learn(division.train, save, checkpoint, division.held_out.sizes(len(classes)))
 
-    examiners = [
-        Examiner.of(model, runtime, settings.eps, settings.seed, listen) if model.classes else None
-        for model in (old, learner.model)
-    ]
-    held_out = ImageSet(division.held_out.images, division.held_out.labels, tuple(classes))
-    assert examiners[1] is not None
-    update = {
-        "version": number,
-        "protocol": "class_incremental",
-        "attack": ATTACK,
-        "eps": settings.eps,
-        **before_and_after(
-            examiners[0], examiners[1], len(old.classes), held_out, division.train.class_sizes()
-        ),
-    }
+    update = {"version": number, **appraise(old, learner, division, listen)}
     report = _gated(update, settings.max_drop, history.in_use)
     history.memory, history.held_out = learner.memory, division.held_out
     earlier = history.current.partly_stored if history.versions else []
@@ -238,32 +209,6 @@ def _announce(division: Division, history: History, learner: Learner, listen: Li
     listen(TaskBegan(0, 1))
 
 
-def _checkpoints(
-    directory: ModelDirectory, key: str, listen: Listener
-) -> tuple[Listener, Checkpoint | None]:
-    """A listener that saves them as often as is cheap, and the last that it saved before."""
-    due = 0.0
-
-    def save(event: Event) -> None:
-        nonlocal due
-        if isinstance(event, EpochEnded):
-            start = time.monotonic()
-            if start >= due or event.checkpoint.epochs_done == event.epochs:
-                directory.save_checkpoint(key, event.checkpoint)
-                due = start + _WORK_FOR_EACH_CHECKPOINT * (time.monotonic() - start)
-        listen(event)
-
-    try:
-        checkpoint = directory.open_checkpoint(key)
-    except InputError:
-        listen(Notice(f"{directory.checkpoint.path} is damaged: this update starts afresh."))
-        directory.checkpoint.remove()
-        return save, None
-    if checkpoint:
-        listen(Notice(f"Continuing after epoch {checkpoint.epochs_done}."))
-    return save, checkpoint
-
-
 def _gated(update: Mapping[str, Any], max_drop: float | None, in_use: int) -> dict[str, Any]:
     old = update["old_classes"]
     accepted = max_drop is None or old is None or old["drop"] <= max_drop
@@ -272,17 +217,3 @@ def _gated(update: Mapping[str, Any], max_drop: float | None, in_use: int) -> di
     if not accepted:
         raise UpdateRefused(refusal(report), report)
     return report
-
-
-def _hash(*parts: Any) -> str:
-    def plain(part: Any) -> Any:
-        if not isinstance(part, Mapping):
-            return hashlib.sha256(part).hexdigest() if isinstance(part, bytes) else part
-        return {
-            name: value.digest if isinstance(value, Plugin) else value
-            for name, value in part.items()
-            if name not in _INCIDENTAL
-        }
-
-    text = json.dumps(list(map(plain, parts)), sort_keys=True, default=repr)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -15,7 +15,7 @@ _SGD_STATE = "momentum_buffer"
 def create_optimizer(model: nn.Module, recipe: Recipe) -> Optimizer:
     weights, decay = model.parameters(), recipe.weight_decay
     if recipe.optimizer == "adamw":
-        return torch.optim.AdamW(weights, recipe.lr, weight_decay=decay, foreach=True)
+        return torch.optim.AdamW(weights, recipe.lr, weight_decay=decay, fused=True)
     return torch.optim.SGD(
         weights, recipe.lr, _MOMENTUM, weight_decay=decay, nesterov=True, foreach=True
     )
@@ -38,5 +38,5 @@ def restore_momenta(model: nn.Module, optimizer: Optimizer, momenta: dict[str, T
     for key, tensor in momenta.items():
         name, _, kind = key.partition(":")
         parameter = model.get_parameter(name)
-        home = tensor if kind == "step" else parameter
+        home = tensor.to(parameter.device) if kind == "step" else parameter
         optimizer.state[parameter][kind or _SGD_STATE] = torch.empty_like(home).copy_(tensor)

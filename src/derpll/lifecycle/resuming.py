@@ -1,0 +1,67 @@
+"""Recognise an update that was begun or finished before, and keep checkpoints of it."""
+
+import hashlib
+import json
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from derpll.config.plugins import Plugin
+from derpll.data.reading import Keyed
+from derpll.errors import InputError
+from derpll.events import Checkpoint, EpochEnded, Event, Listener, Notice
+from derpll.learner import Learner
+from derpll.storage import History
+from derpll.storage.directory import recipe_fields
+
+# None of these changes what is learned, or else it shows in the weights.
+_INCIDENTAL = ("max_drop", "skip_unreadable", "device", "weights")
+_WORK_FOR_EACH_CHECKPOINT = 20
+
+
+def lesson_of(new: Keyed, given: Mapping[str, Any]) -> str:
+    """The same for the same images and flags, wherever the images lie."""
+    digest = hashlib.sha256(_text(given) + repr(new.images.classes).encode())
+    for tensor in (new.keys, new.images.labels):
+        digest.update(tensor.numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def checkpoints(
+    history: History, learner: Learner, lesson: str, listen: Listener
+) -> tuple[Listener, Checkpoint | None]:
+    """A listener that saves them as often as is cheap, and the last that it saved before."""
+    directory, due = history.directory, 0.0
+    digest = hashlib.sha256(_text(recipe_fields(learner.recipe)))
+    digest.update(repr((lesson, history.limits, learner.runtime)).encode())
+    for tensor in learner.model.state_dict().values():
+        digest.update(tensor.numpy(force=True).tobytes())
+    key = digest.hexdigest()[:16]
+
+    def save(event: Event) -> None:
+        nonlocal due
+        if isinstance(event, EpochEnded):
+            start = time.monotonic()
+            if start >= due or event.checkpoint.epochs_done == event.epochs:
+                directory.save_checkpoint(key, event.checkpoint)
+                due = start + _WORK_FOR_EACH_CHECKPOINT * (time.monotonic() - start)
+        listen(event)
+
+    try:
+        checkpoint = directory.open_checkpoint(key)
+    except InputError:
+        listen(Notice(f"{directory.checkpoint.path} is damaged: this update starts afresh."))
+        directory.checkpoint.remove()
+        return save, None
+    if checkpoint:
+        listen(Notice(f"Continuing after epoch {checkpoint.epochs_done}."))
+    return save, checkpoint
+
+
+def _text(settings: Mapping[str, Any]) -> bytes:
+    decisive = {
+        name: value.digest if isinstance(value, Plugin) else value
+        for name, value in settings.items()
+        if name not in _INCIDENTAL
+    }
+    return json.dumps(decisive, sort_keys=True).encode()
