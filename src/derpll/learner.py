@@ -10,17 +10,24 @@ import torch
 from torch import Tensor
 
 from derpll.config import Recipe
+from derpll.config.plugins import find
 from derpll.data import ClassName, ImageSet
 from derpll.data.disk import BYTES_IN_MEMORY
 from derpll.data.reading import keys_of
 from derpll.errors import InputError
 from derpll.events import Checkpoint, Listener, Progressed, ignore
 from derpll.memory import Memory, ranks_in_class
-from derpll.models import Classifier, build
+from derpll.models import Classifier, build, check_backbone
 from derpll.objectives import find_method
 from derpll.runtime import Runtime, derive_generator, seeded
-from derpll.selection import Pool, choose_from
+from derpll.selection import SELECTORS, Pool, choose_from
 from derpll.training import Batches, train
+
+
+def check_names(recipe: Recipe) -> None:
+    find_method(recipe.method)
+    find("selector", recipe.selector, SELECTORS)
+    check_backbone(recipe.backbone)
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from derpll.attacks import Threat
 from derpll.config.resolve import validate
 from derpll.errors import InputError
-from derpll.evaluation.judge import ATTACK, Judge
+from derpll.evaluation.judge import ATTACK, Judge, Verdicts
 from derpll.evaluation.metrics import accuracy
 from derpll.models.inputs import checked_images, checked_labels, positions_of
 from derpll.runtime import Runtime, derive_generator
@@ -71,7 +71,7 @@ def evaluate_network(
                 for group in groups
                 if (rows := torch.isin(labels, group)).any()
             ]
-    clean, robust = (accuracy(torch.cat(part)) for part in zip(*verdicts, strict=True))
+    clean, robust = map(accuracy, Verdicts.joined(verdicts))
     protocol = "class_incremental" if tasks is None else "task_aware"
     return Score(
         clean.value, robust.value, clean[1:], robust[1:], protocol, ATTACK, threat.eps, len(labels)

@@ -1,6 +1,6 @@
 """Which images a model gets right, clean and under PGD-20."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -27,6 +27,13 @@ class Verdicts(NamedTuple):
 
     clean: Tensor
     robust: Tensor
+
+    @classmethod
+    def joined(cls, parts: Iterable["Verdicts"]) -> Self:
+        return cls(*(torch.cat(part).cpu() for part in zip(*parts, strict=True)))
+
+    def take(self, rows: Tensor) -> Self:
+        return type(self)(self.clean[rows], self.robust[rows])
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,7 @@ class Judge:
             chunk, truth = images[start : start + size], labels[start : start + size]
             parts.append(judge._attack(self.runtime.pixels(chunk), truth, threat, generator))
             advance(len(chunk))
-        return Verdicts(*(torch.cat(part).cpu() for part in zip(*parts, strict=True)))
+        return Verdicts.joined(parts)
 
     def _attack(
         self, images: Tensor, labels: Tensor, threat: Threat, generator: torch.Generator

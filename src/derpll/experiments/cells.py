@@ -16,8 +16,9 @@ from derpll.events import Listener
 from derpll.experiments.first_task import first_task_key
 from derpll.experiments.journal import identity
 from derpll.experiments.rehearsal import Rehearsal
-from derpll.experiments.runner import check_names, choose_runtime, directory_name
+from derpll.experiments.runner import choose_runtime, directory_name
 from derpll.experiments.stream import plan
+from derpll.learner import check_names
 from derpll.reporting import label
 from derpll.runtime import Runtime
 from derpll.storage import read_json

@@ -6,8 +6,6 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-import torch
-
 from derpll import __version__
 from derpll.config import Settings
 from derpll.data import ClassName
@@ -61,7 +59,7 @@ def summarise(
 def summarise_stage(stage: Stage) -> dict[str, Any]:
     return {"tasks_learned": len(stage[PROTOCOLS[0]])} | {
         protocol: {
-            "all": score(Verdicts(*map(torch.cat, zip(*tasks, strict=True)))),
+            "all": score(Verdicts.joined(tasks)),
             "tasks": [score(task) for task in tasks],
         }
         for protocol, tasks in stage.items()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from derpll.config import Settings
-from derpll.config.plugins import PLUGGABLE, Plugin, find
+from derpll.config.plugins import PLUGGABLE, Plugin
 from derpll.config.resolve import resolve
 from derpll.data import ClassName, Source, open_dataset
 from derpll.errors import InputError
@@ -21,12 +21,10 @@ from derpll.experiments.rehearsal import Rehearsal
 from derpll.experiments.results import summarise, summarise_stage
 from derpll.experiments.scoring import score_tasks
 from derpll.experiments.stream import Stream, plan
-from derpll.learner import Learner
-from derpll.models import BACKBONES, check_backbone
-from derpll.objectives import find_method
+from derpll.learner import Learner, check_names
+from derpll.models import BACKBONES
 from derpll.reporting import results_csv, show_progress, stage_line
 from derpll.runtime import Runtime
-from derpll.selection import SELECTORS
 from derpll.storage import ModelDirectory, damaged, replace_file
 
 
@@ -51,12 +49,6 @@ def execute(settings: Settings, quiet: bool, first_tasks: Path | None = None) ->
         show_progress(quiet) as listen,
     ):
         return _run(settings, listen, first_tasks)
-
-
-def check_names(settings: Settings) -> None:
-    find_method(settings.method)
-    find("selector", settings.selector, SELECTORS)
-    check_backbone(settings.backbone)
 
 
 def choose_runtime(settings: Settings, stream: Stream, recorded: dict[str, Any]) -> Runtime:

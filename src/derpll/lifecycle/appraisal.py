@@ -51,11 +51,11 @@ class Examiner:
 
     def task_aware(self, images: ImageSet, tasks: Sequence[list[int]]) -> Verdicts:
         parts = [self(images.take(torch.isin(images.labels, torch.tensor(t))), t) for t in tasks]
-        return Verdicts(*map(torch.cat, zip(*parts, strict=True)))
+        return Verdicts.joined(parts)
 
 
 def class_scores(verdicts: Verdicts, labels: Tensor, count: int) -> list[dict[str, Any] | None]:
-    return [score(_rows(verdicts, labels == label)) for label in range(count)]
+    return [score(verdicts.take(labels == label)) for label in range(count)]
 
 
 def appraise(
@@ -69,7 +69,7 @@ def appraise(
     held_out = ImageSet(division.held_out.images, division.held_out.labels, classes)
     is_old, count, new = held_out.labels < known, len(classes), examiner(learner.model)
     old_images, after = held_out.take(is_old), new(held_out)
-    before = examiner(earlier)(old_images) if known else _rows(after, is_old)
+    before = examiner(earlier)(old_images) if known else after.take(is_old)
     rows = zip(
         classes,
         division.train.class_sizes().tolist(),
@@ -89,7 +89,7 @@ def appraise(
         "old_classes": None,
     }
     if len(old_images):
-        now = _rows(after, is_old)
+        now = after.take(is_old)
         # Without the new outputs, only forgetting is left to lose an image.
         alone = new(old_images, among=list(range(known))) if count > known else now
         report["old_classes"] = {
@@ -100,7 +100,3 @@ def appraise(
             **named("taken_by_new_classes", paired_drop(alone.robust, now.robust)),
         }
     return report
-
-
-def _rows(verdicts: Verdicts, rows: Tensor) -> Verdicts:
-    return Verdicts(verdicts.clean[rows], verdicts.robust[rows])

@@ -8,21 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from derpll.config import Recipe, Update
-from derpll.config.plugins import Plugin, find
+from derpll.config.plugins import PLUGGABLE, Plugin
 from derpll.config.resolve import gather, usual_size, validate, with_preset
 from derpll.config.settings import Adoption
 from derpll.data.reading import check_case, suited_shape
 from derpll.data.sources import Listing
 from derpll.data.sources.listing import class_name
 from derpll.errors import InputError
-from derpll.learner import Learner
+from derpll.learner import Learner, check_names
 from derpll.memory import Memory
-from derpll.models import Classifier, check_backbone
+from derpll.models import Classifier
 from derpll.models.adoption import load_classifier
 from derpll.objectives import find_method
 from derpll.reporting.wording import value_text
 from derpll.runtime import Runtime, seeded
-from derpll.selection import SELECTORS
 from derpll.storage import History, Limits, ModelDirectory, Version
 from derpll.storage.directory import recipe_fields
 from derpll.training import augmentations
@@ -43,8 +42,7 @@ def settle_update(given: Mapping[str, Any], history: History | None) -> Update:
     settings = Update(**with_preset("photos", {**remembered, **given}, is_adopted))
     if find_method(settings.method).all_at_once:
         raise InputError("joint needs every class at once. Use it with `derpll run`.")
-    find("selector", settings.selector, SELECTORS)
-    check_backbone(settings.backbone)
+    check_names(settings)
     if settings.holdout is not None and settings.holdout >= settings.memory:
         raise InputError(
             f"memory = {settings.memory} counts the held-out images too, so holdout = "
@@ -130,7 +128,7 @@ def _remembered(given: Mapping[str, Any], history: History) -> dict[str, Any]:
                 f"{path} was created with {name} {value_text(name, value)}, which cannot change. "
                 f"Leave {name} out, or start a new directory."
             )
-    for name in ("method", "selector", "backbone"):
+    for name in PLUGGABLE:
         if ":" in recipe[name] and name not in given:
             raise InputError(
                 f"{path} has a custom {name}, {recipe[name]!r}, and opening a model never imports "

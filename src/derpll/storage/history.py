@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from derpll import __version__
+from derpll.config import Update
 from derpll.data import ClassName
 from derpll.memory import Memory, ranks_in_class
 from derpll.models import Classifier
@@ -24,7 +25,7 @@ class Limits:
 
     memory: int
     holdout: int | None = None
-    keep: int = 3
+    keep: int = Update.keep
 
     @property
     def most_held_out(self) -> int:
