@@ -150,7 +150,7 @@ def test_divergence_in_the_last_step_is_not_saved_as_a_model(run_tiny, tiny, mon
 def test_the_data_sets_own_numbers_are_not_scored_as_positions(classes, run_tiny, tiny):
     arrays = blobs(classes)
     np.savez(tiny["dataset"], **arrays)
-    run_tiny(class_order=classes[::-1], epochs=15)
+    run_tiny(class_order=classes[::-1], epochs=15, num_tasks=1)
     model, images = derpll.load(tiny["out"]), arrays["x_test"].transpose(0, 3, 1, 2)
     numbers = np.arange(32) % 4
     for call in (derpll.evaluate, derpll.select):
