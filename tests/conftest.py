@@ -9,12 +9,13 @@ import safetensors.torch
 import torch
 from hypothesis import settings
 from PIL import Image
+from torch import nn
 
 import derpll
 from derpll.config import Recipe
 from derpll.data import open_dataset
 from derpll.learner import Learner
-from derpll.runtime import Runtime
+from derpll.runtime import Runtime, derive_generator
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -91,6 +92,30 @@ def unseen(sample, trained):
     """Test images in [0, 1] of the classes that `trained` knows, and their labels."""
     known = sample.test.only(trained.model.classes)
     return known.images / 255, known.labels
+
+
+def linear_model(weights, bias=None):
+    layer = nn.Linear(weights.shape[1], len(weights))
+    layer.load_state_dict({"weight": weights, "bias": bias if bias is not None else 0 * layer.bias})
+    return nn.Sequential(nn.Flatten(), layer)
+
+
+@pytest.fixture
+def linear():
+    """Four-class weights, and images far enough from 0 and 1 for the ball to be whole."""
+    random = derive_generator(0)
+    weights = torch.randn(4, 36, generator=random)
+    images = 0.2 + 0.6 * torch.rand(600, 1, 6, 6, generator=random)
+    return weights - weights.mean(1, keepdim=True), images
+
+
+class Wrapped(nn.Module):
+    def __init__(self, inner, before=lambda images: images, after=lambda logits: logits):
+        super().__init__()
+        self.inner, self.before, self.after = inner, before, after
+
+    def forward(self, images):
+        return self.after(self.inner(self.before(images)))
 
 
 def photos(name, count, start=0, size=8):

@@ -1,28 +1,17 @@
 import contextlib
+import threading
 from copy import deepcopy
+from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import same_tensors
+from conftest import TUNED, Wrapped, linear_model, same_tensors
 from torch import nn
+from torch.nn import functional as F
 
 import derpll
-from derpll.runtime import derive_generator
-
-
-def linear_model(weights, bias=None):
-    layer = nn.Linear(weights.shape[1], len(weights))
-    layer.load_state_dict({"weight": weights, "bias": bias if bias is not None else 0 * layer.bias})
-    return nn.Sequential(nn.Flatten(), layer)
-
-
-@pytest.fixture
-def linear():
-    """Four-class weights, and images far enough from 0 and 1 for the ball to be whole."""
-    random = derive_generator(0)
-    weights = torch.randn(4, 36, generator=random)
-    images = 0.2 + 0.6 * torch.rand(600, 1, 6, 6, generator=random)
-    return weights - weights.mean(1, keepdim=True), images
+from derpll.evaluation import Subject
+from derpll.runtime import seeded
 
 
 def count_robust(weights, images, labels, rivals, eps):
@@ -35,7 +24,7 @@ def test_a_two_class_linear_model_scores_its_closed_form(linear):
     model = linear_model(weights)
     labels = model(images).argmax(1)
     labels[:60] = 1 - labels[:60]
-    score = derpll.evaluate(model, images, labels, eps=0.02)
+    score = derpll.evaluate(model, images, labels, eps=0.02, attack="pgd")
     assert score.clean == 0.9
     assert 0.2 < score.robust == count_robust(weights, images, labels, 1 - labels, 0.02) / 600 < 0.8
     assert (score.protocol, score.attack, score.images) == ("class_incremental", "pgd20", 600)
@@ -123,7 +112,7 @@ def test_the_callers_context_changes_nothing(context, foreign, trained, unseen):
     for enter in (contextlib.nullcontext, context):
         with enter():
             model = deepcopy(nn.Sequential(trained.model) if foreign else trained.model)
-            scores.append(derpll.evaluate(model, unseen[0][:80].clone(), unseen[1][:80].clone()))
+            scores.append(derpll.evaluate(model, unseen[0][:40].clone(), unseen[1][:40].clone()))
     assert scores[0] == scores[1]
     assert scores[0].robust < scores[0].clean
 
@@ -154,6 +143,15 @@ def test_arrays_bytes_and_class_names_score_like_tensors(trained, unseen):
         ({"tasks": [[0, 1], [1, 2]]}, "twice"),
         ({"tasks": [[0, 2]]}, "leaves out the label 1"),
         ({"eps": 8}, "8/255"),
+        ({"eps": [0.01, 8]}, "8/255"),
+        ({"eps": "1/255,1/255"}, "twice"),
+        ({"eps": []}, "0 values"),
+        ({"norm": "l1"}, "'linf' or 'l2'"),
+        ({"attack": "fgsm"}, "'pgd', 'strong' or 'autoattack'"),
+        ({"subset": 0}, "subset cannot be 0"),
+        ({"subest": 5}, "Did you mean 'subset'"),
+        ({"save_adversarial": True}, "--out"),
+        ({"audit": True, "eps": 0}, "Raise eps"),
     ],
 )
 def test_bad_arguments_are_named(change, message, trained):
@@ -162,13 +160,92 @@ def test_bad_arguments_are_named(change, message, trained):
         derpll.evaluate(trained.model, **arguments)
 
 
-def test_the_attack_is_at_least_as_strong_as_torchattacks(trained, unseen):
+@pytest.mark.parametrize(("norm", "eps", "peer"), [("linf", 8 / 255, "PGD"), ("l2", 0.5, "PGDL2")])
+def test_pgd_is_at_least_as_strong_as_torchattacks(norm, eps, peer, trained, unseen):
     torchattacks = pytest.importorskip("torchattacks")
     images, labels = unseen
     model = deepcopy(trained.model)
     torch.manual_seed(0)
-    attacked = torchattacks.PGD(model, eps=8 / 255, alpha=2 / 255, steps=20)(images, labels)
+    attacked = getattr(torchattacks, peer)(model, eps=eps, alpha=eps / 4, steps=20)(images, labels)
     theirs = (model(attacked).argmax(1) == labels).float().mean().item()
-    ours = derpll.evaluate(model, images, labels)
+    ours = derpll.evaluate(model, images, labels, attack="pgd", norm=norm)
     assert theirs < ours.clean - 0.05
     assert theirs - 0.02 <= ours.robust <= theirs + 0.003
+
+
+def uncopyable(model):
+    wrapped = Wrapped(model)
+    wrapped.lock = threading.Lock()
+    return wrapped
+
+
+def exported(model):
+    example, batch = torch.rand(2, 1, 6, 6), {0: torch.export.Dim("batch")}
+    return torch.export.export(model, (example,), dynamic_shapes=[batch]).module()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "dress",
+    [
+        torch.jit.script,
+        exported,
+        nn.DataParallel,
+        uncopyable,
+        lambda model: model.double(),
+        lambda model: torch.compile(model, backend="eager"),
+        lambda model: Wrapped(model, before=lambda x: x.view(len(x), -1).view(x.shape)),
+        lambda model: Wrapped(model, before=lambda x: x.mul_(2).div(2)),
+        lambda model: Wrapped(model, after=lambda logits: SimpleNamespace(logits=logits)),
+    ],
+    ids=["script", "export", "parallel", "lock", "double", "compile", "view", "inplace", "object"],
+)
+def test_any_module_scores_as_the_network_within_it(dress, linear):
+    weights, images = linear[0], linear[1][:64]
+    identity = nn.Conv2d(1, 1, 1, bias=False)
+    nn.init.ones_(identity.weight)
+    model = nn.Sequential(identity, linear_model(weights))
+    labels, untouched = model(images).argmax(1), images.clone()
+    expected = derpll.evaluate(model, images, labels, eps=0.02, precision="fp32")
+    score = derpll.evaluate(dress(model), images, labels, eps=0.02, precision="bf16")
+    assert (score.clean, score.robust) == (1, expected.robust)
+    assert 0 < expected.robust < 1
+    assert torch.equal(images, untouched)
+
+
+@pytest.mark.parametrize(
+    ("after", "message"),
+    [
+        (lambda logits: (logits, None), "returns a tuple"),
+        (lambda logits: logits[:, 0], "one row of logits"),
+        (lambda logits: logits[:, :1], "one output"),
+    ],
+)
+def test_a_model_that_gives_no_logits_is_told_what_to_return(after, message, linear):
+    with pytest.raises(derpll.InputError, match=message):
+        derpll.evaluate(Wrapped(linear_model(linear[0]), after=after), linear[1], [0] * 600)
+
+
+class Block(nn.Module):
+    """If it `leaks`, the convolution's output is also used beside its norm's."""
+
+    def __init__(self, leaks):
+        super().__init__()
+        self.norm, self.conv, self.leaks = nn.BatchNorm2d(4), nn.Conv2d(1, 4, 3), leaks
+        nn.init.uniform_(self.norm.weight, 2, 4)
+
+    def forward(self, images):
+        made = self.conv(images)
+        return (self.norm(made) - 3 * self.leaks * made).mean((2, 3))
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_users_norms_are_folded_only_where_that_changes_nothing(leaks, linear, monkeypatch):
+    with seeded(0):
+        model, images = Block(leaks).eval(), linear[1][:16]
+    subject, calls = Subject.of(model, TUNED, images), []
+    batch_norm = F.batch_norm
+    monkeypatch.setattr(F, "batch_norm", lambda *given: calls.append(1) or batch_norm(*given))
+    logits = subject.search(images)
+    assert bool(calls) == leaks
+    torch.testing.assert_close(logits, model(images), atol=0.03, rtol=0.03)

@@ -20,19 +20,23 @@ def test_the_results_describe_the_model_that_was_saved(sample, tmp_path):
     assert not model.training
     test = sample.test.only(model.classes)
     for protocol, tasks in (("class_incremental", None), ("task_aware", model.tasks)):
-        score = derpll.evaluate(model, test.images, test.labels, tasks=tasks, precision="fp32")
+        score = derpll.evaluate(model, test.images, test.labels, tasks=tasks, attack="pgd")
         final = results["final"][protocol]
         assert final["clean"] == pytest.approx(100 * score.clean, abs=0.11)
-        assert final["pgd20"] == final["robust"] == pytest.approx(100 * score.robust, abs=0.5)
-        assert 30 < final["pgd20"] < final["clean"]
+        assert final["pgd20"] == pytest.approx(100 * score.robust, abs=0.5)
+        assert 30 < final["robust"] <= final["pgd20"] < final["clean"]
         assert (final["robust_attack"], final["robust_images"], final["images"]) == (
-            "pgd20",
-            1000,
+            "strong",
+            200,
             1000,
         )
         matrix = [[task["pgd20"] for task in s[protocol]["tasks"]] for s in results["stages"]]
         drops = [max(row[task] for row in matrix[task:4]) - matrix[4][task] for task in range(4)]
         assert final["forgetting"]["pgd20"] == pytest.approx(np.mean(drops))
+    assert (
+        results["final"]["class_incremental"]["robust"]
+        < results["final"]["class_incremental"]["pgd20"] - 1
+    )
     assert results["versions"]["derpll"] == derpll.__version__
     assert results["timings"]["total"] > results["timings"]["learning"] > 0
 
@@ -48,7 +52,7 @@ def test_every_method_learns_the_newest_task(method, run_tiny):
 
 
 def test_the_paper_preset_runs(run_tiny, tiny):
-    results = run_tiny(preset="paper", epochs=1, batch_size=48, selection_rounds=2)
+    results = run_tiny(preset="paper", epochs=1, batch_size=48, selection_rounds=2, subset=2)
     assert (results["config"]["gamma"], results["config"]["attack_steps"]) == (0.1, 10)
     assert sum(p.numel() for p in derpll.load(tiny["out"]).parameters()) == 11_168_832 + 4 * 513
 
@@ -71,11 +75,13 @@ def test_the_csv_holds_the_figures_of_the_json(run_tiny, tiny):
     table = {
         (r["protocol"], r["measure"], r["after_task"], r["task"], r["attack"]): r for r in rows
     }
-    assert len(table) == len(rows) == 2 * 2 * (2 + 3 + 4)
+    assert len(table) == len(rows) == 2 * (2 * (2 + 3 + 4) + 1)
     final = results["final"]["class_incremental"]
     row = table["class_incremental", "accuracy", "2", "all", "pgd20"]
     figures = [float(row[column]) for column in ("eps", "images", "percent", "low", "high")]
     assert figures == [8 / 255, 32, final["pgd20"], *final["pgd20_interval"]]
+    row = table["class_incremental", "robust", "2", "all", "strong"]
+    assert (float(row["percent"]), row["images"], row["norm"]) == (final["robust"], "32", "linf")
     row = table["class_incremental", "forgetting", "2", "old", "none"]
     assert (float(row["percent"]), row["images"]) == (final["forgetting"]["clean"], "16")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from derpll.errors import InputError, TrainingDiverged, UpdateRefused
 
 if TYPE_CHECKING:
-    from derpll.evaluation import Score
+    from derpll.assessment import Score, evaluate
     from derpll.experiments.comparison import compare
     from derpll.experiments.paper import reproduce
     from derpll.experiments.report import report
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from derpll.lifecycle.exporting import export
     from derpll.lifecycle.learning import learn
     from derpll.lifecycle.predicting import predict
-    from derpll.lifecycle.scoring import evaluate
     from derpll.lifecycle.versions import forget, info, rollback
     from derpll.selection import select
     from derpll.storage import load
@@ -42,9 +41,9 @@ __all__ = [
 
 # Imported on first use: torch takes seconds to load, and `derpll --help` does not need it.
 _HOMES = {
-    "Score": "evaluation",
+    "Score": "assessment",
     "compare": "experiments.comparison",
-    "evaluate": "lifecycle.scoring",
+    "evaluate": "assessment",
     "export": "lifecycle.exporting",
     "forget": "lifecycle.versions",
     "info": "lifecycle.versions",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,7 +23,7 @@ class TaskBegan:
 
 @dataclass(frozen=True)
 class Progressed:
-    activity: Literal["downloading", "reading", "training", "selecting", "evaluating"]
+    activity: str
     done: int
     total: int
 

@@ -1,6 +1,7 @@
 """The threat model, and the one attack loop."""
 
+from derpll.attacks.estimation import without_gradients
 from derpll.attacks.pgd import PGD, ImageLoss, Rows, cross_entropy
 from derpll.attacks.threat import Threat
 
-__all__ = ["PGD", "ImageLoss", "Rows", "Threat", "cross_entropy"]
+__all__ = ["PGD", "ImageLoss", "Rows", "Threat", "cross_entropy", "without_gradients"]

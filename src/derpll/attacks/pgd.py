@@ -1,5 +1,6 @@
 """Projected gradient ascent: the attack behind training, distillation and evaluation."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
@@ -21,11 +22,15 @@ def cross_entropy(network: Callable[[Tensor], Tensor], labels: Tensor) -> ImageL
 
 @dataclass(frozen=True)
 class PGD:
-    """x ← project(x + step_size · direction(∇ loss(x))), from a random point of the ball."""
+    """x ← project(x + step_size · direction(∇ loss(x))), from a random point of the ball.
+
+    If it `anneals`, the steps shrink from `step_size` to nothing along a cosine.
+    """
 
     threat: Threat
     steps: int
     step_size: float
+    anneals: bool = False
 
     @classmethod
     def with_steps(cls, threat: Threat, steps: int) -> Self:
@@ -38,6 +43,7 @@ class PGD:
         images: Tensor,
         generator: torch.Generator,
         *,
+        start: Tensor | None = None,
         stop_at_infinity: bool = False,
     ) -> Tensor:
         """The perturbed images.
@@ -45,9 +51,9 @@ class PGD:
         With `stop_at_infinity`, an image whose loss is +∞ cannot be made worse: it stays as it is
         and leaves the batch.
         """
-        points = result = self.threat.sample(images, generator)
+        points = result = self.threat.sample(images, generator) if start is None else start.clone()
         rows: Rows = slice(None)
-        for _ in range(self.steps):
+        for step in range(self.steps):
             with torch.enable_grad():
                 points = points.detach().requires_grad_()
                 losses = loss(points, rows)
@@ -59,7 +65,8 @@ class PGD:
                 points, images, gradient = points[~stopped], images[~stopped], gradient[~stopped]
                 if len(rows) == 0:
                     break
-            stepped = points.add(self.threat.direction(gradient), alpha=self.step_size)
+            share = (1 + math.cos(math.pi * step / self.steps)) / 2 if self.anneals else 1
+            stepped = points.add(self.threat.direction(gradient), alpha=share * self.step_size)
             points = self.threat.project(stepped, images)
         result[rows] = points
         return result

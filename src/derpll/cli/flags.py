@@ -8,7 +8,7 @@ from cyclopts import Group, Parameter
 
 from derpll.config import Recipe, Selection, Settings, Update
 from derpll.config.presets import PRESETS, PRETRAINED, SELECTOR_DEFAULTS
-from derpll.config.settings import SWITCH, Adoption, Keeping, Machine, Reading, Streaming
+from derpll.config.settings import SWITCH, Adoption, Judging, Keeping, Machine, Reading, Streaming
 
 _STREAM, _READING, _KEEPING, _RECIPE, _ADOPTION, _SELECTION, _OTHER = map(
     Group.create_ordered,
@@ -24,6 +24,7 @@ _GROUPS = {
     Reading: _READING,
     Keeping: _KEEPING,
     Adoption: _ADOPTION,
+    Judging: _OTHER,
     Machine: _OTHER,
 }
 

@@ -9,7 +9,7 @@ from cyclopts import Parameter
 
 import derpll
 from derpll.cli.flags import Backbone, Config, Device, Json, LearnFlags, Quiet, SkipUnreadable
-from derpll.errors import InputError, UpdateRefused, printable
+from derpll.errors import FAILED, InputError, UpdateRefused, printable
 
 _Directory = Annotated[str, Parameter(name="DIR", help="The model's directory.")]
 _FORMS = "A folder with a subfolder for each class, a CSV of paths and labels, an .npz or Parquet."
@@ -43,14 +43,38 @@ def learn(
 
 def evaluate(
     directory: _Directory,
-    images: Annotated[str | None, Parameter(help=f"{_FORMS} Default: the held-out images.")] = None,
+    images: Annotated[
+        str | None, Parameter(help=f"{_FORMS} Default: the held-out images, or a run's test set.")
+    ] = None,
     /,
     *,
+    attack: Annotated[
+        str, Parameter(metavar="NAME", help="pgd, strong or autoattack. Default: strong.")
+    ] = "strong",
     eps: Annotated[
-        str | None, Parameter(metavar="X", help="The attacker's L∞ radius. Default: the model's.")
+        str | None,
+        Parameter(metavar="LIST", help="The attacker's radius, or several. Default: the model's."),
     ] = None,
+    norm: Annotated[
+        str | None, Parameter(metavar="NAME", help="linf or l2. Default: the model's.")
+    ] = None,
+    subset: Annotated[
+        str, Parameter(metavar="N", help="Score only N images, drawn by class. Default: all.")
+    ] = "all",
+    audit: Annotated[
+        bool, Parameter(help="Look for masked gradients, and exit with 1 if there are signs.")
+    ] = False,
+    out: Annotated[
+        str | None, Parameter(metavar="DIR", help="A new folder for the result and the progress.")
+    ] = None,
+    save_adversarial: Annotated[
+        bool, Parameter(help="Save the clean and the adversarial images in --out, too.")
+    ] = False,
     seed: Annotated[
         str | None, Parameter(metavar="N", help="Seeds the attack. Default: the model's.")
+    ] = None,
+    data_dir: Annotated[
+        str | None, Parameter(metavar="DIR", help="Where a run's data set is, if it has moved.")
     ] = None,
     precision: Annotated[
         str, Parameter(metavar="NAME", help="auto, bf16 or fp32, for the attack's search.")
@@ -61,21 +85,34 @@ def evaluate(
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Score the model, clean and under PGD-20, in all and for each class."""
-    from derpll.reporting.updates import scores_text
+    """Score the model, clean and under attack, in all and for each class.
+
+    To continue an interrupted evaluation, give the same command again.
+    """
+    from derpll.reporting.evaluations import audit_failure, evaluation_text
 
     scores = derpll.evaluate(
         directory,
         images,
+        attack=attack,
         eps=eps,
+        norm=norm,
+        subset=subset,
+        audit=audit,
+        out=out,
+        save_adversarial=save_adversarial,
         seed=seed,
+        data_dir=data_dir,
         precision=precision,
         skip_unreadable=skip_unreadable,
         backbone=backbone,
         device=device,
         quiet=quiet,
     )
-    _show(scores, scores_text(scores), as_json)
+    _show(scores, evaluation_text(scores), as_json)
+    if audit and scores["audit"]["findings"]:
+        print(f"derpll: {audit_failure(scores['audit'])}", file=sys.stderr)
+        sys.exit(FAILED)
 
 
 def predict(

@@ -71,7 +71,7 @@ def _values(name: str, given: Any) -> Sequence[Any]:
     values = [validate(name, value) for value in _split(name, given)]
     if not values:
         raise InputError(f"{name} has no value. Give it one, or leave it out.")
-    if len(values) > 1 and name in ("out", "data_dir", "device"):
+    if len(values) > 1 and name in ("out", "data_dir", "device", "attack", "subset"):
         raise InputError(f"{name} cannot vary within a comparison. Give it one value.")
     if repeated := [value for index, value in enumerate(values) if value in values[:index]]:
         raise InputError(f"{name} lists {repeated[0]!r} twice. Each value needs its own name.")

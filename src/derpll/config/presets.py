@@ -12,8 +12,16 @@ PRESETS: dict[str, dict[str, Any]] = {
         "epochs": 30,
         "lr": 0.1,
         "averaging": 0.0,
+        "subset": "all",
     },
-    "demo": {"epochs": 30, "batch_size": 64, "replay_size": 16, "memory": 20, "lr": 0.1},
+    "demo": {
+        "epochs": 30,
+        "batch_size": 64,
+        "replay_size": 16,
+        "memory": 20,
+        "lr": 0.1,
+        "subset": 200,
+    },
     "photos": {
         "memory": 130,
         "eps": 4 / 255,
@@ -28,6 +36,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "augment": ("zoom", "mix"),
     },
 }
+
+USUAL_EPS = {"linf": 8 / 255, "l2": 0.5}
 
 # Under `photos`, for a backbone that has been trained before.
 PRETRAINED: dict[str, Any] = {

@@ -15,6 +15,7 @@ from derpll.config.presets import (
     PRESETS,
     PRETRAINED,
     SELECTOR_DEFAULTS,
+    USUAL_EPS,
     USUAL_SIZES,
 )
 from derpll.config.settings import (
@@ -61,8 +62,19 @@ def with_preset(preset: str, given: Mapping[str, Any], is_adopted: bool = False)
         usual = usual | PRETRAINED
     if "optimizer" in given and given["optimizer"] != usual.get("optimizer", "sgd"):
         usual = usual | OPTIMIZER_DEFAULTS[given["optimizer"]]
+    if given.get("norm") == "l2":
+        usual = usual | {"eps": USUAL_EPS["l2"]}
     chosen = {**usual, **given}
+    check_radius(chosen.get("eps", 0), chosen.get("norm", "linf"))
     return SELECTOR_DEFAULTS.get(chosen.get("selector", ""), {}) | chosen
+
+
+def check_radius(eps: float, norm: str) -> None:
+    if norm == "linf" and eps >= 1:
+        raise InputError(
+            f"eps = {eps:g} would let an attacker redraw the whole image, as pixels run from 0 to "
+            f"1. Did you mean {eps:g}/255? A radius in L2 needs --norm l2."
+        )
 
 
 def usual_size(backbone: str, device: str = "cpu") -> int:
@@ -83,11 +95,6 @@ def validate(name: str, value: Any, kind: type[Settings | Update] = Settings) ->
     if name in PLUGGABLE and (callable(value) or (isinstance(value, str) and ":" in value)):
         return Plugin.of(name, value)
     plain = _plain(name, value)
-    if name == "eps" and isinstance(plain, int | float) and 1 <= plain <= 255:
-        raise InputError(
-            f"eps = {value} would let an attacker redraw the whole image, as pixels run from "
-            f"0 to 1. Did you mean {plain:g}/255?"
-        )
     try:
         return TypeAdapter(types[name], config=ConfigDict(allow_inf_nan=False)).validate_python(
             plain
@@ -95,6 +102,7 @@ def validate(name: str, value: Any, kind: type[Settings | Update] = Settings) ->
     except ValidationError as error:
         problem = error.errors()[0]["msg"].replace("Input should", "it should")
         problem = problem.removesuffix(", unable to parse string as an integer")
+        problem += ", or all" if name == "subset" else ""
         if "," in str(value) and kind is Settings:
             problem += ". Only `derpll compare` takes several values"
         raise InputError(f"{name} cannot be {value!r}: {problem}.") from None
@@ -122,6 +130,8 @@ def _plain(name: str, value: Any) -> Any:
         return os.fspath(value)
     if (isinstance(value, bool) and METAVARS[name] != SWITCH) or value == "":
         raise InputError(f"{name} cannot be {value!r}. Give it a value, or leave it out.")
+    if isinstance(value, str) and name == "norm":
+        return value.lower()
     if isinstance(value, str) and METAVARS[name] == "LIST":
         return split_commas(value)
     if isinstance(value, str) and METAVARS[name] == "X":

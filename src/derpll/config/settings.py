@@ -58,8 +58,11 @@ class Recipe(Selection):
     )
     backbone: str = _setting("small", "NAME", "small, resnet18, timm/NAME or module:function.")
     memory: Annotated[int, Ge(1)] = _setting(100, "N", "Images remembered for each class.")
-    eps: Annotated[float, Ge(0), Lt(1)] = _setting(
-        8 / 255, "X", "The attacker's L∞ radius, for pixels in [0, 1]: 8/255 or 0.0314."
+    eps: Annotated[float, Ge(0)] = _setting(
+        8 / 255, "X", "The attacker's radius, for pixels in [0, 1]: 8/255 or 0.0314."
+    )
+    norm: Literal["linf", "l2"] = _setting(
+        "linf", "NAME", "What the radius bounds: linf, or l2, for which eps is 0.5 unless given."
     )
     attack_steps: Annotated[int, Ge(1)] = _setting(
         1, "N", "PGD steps in training; 1 is the single-step mode."
@@ -102,6 +105,13 @@ class Machine:
 
 
 @dataclass(frozen=True)
+class Judging:
+    attack: Literal["pgd", "strong", "autoattack"] = _setting(
+        "strong", "NAME", "The attack behind the robust figure: pgd, strong or autoattack."
+    )
+
+
+@dataclass(frozen=True)
 class Reading:
     """How a user's own images are read."""
 
@@ -140,10 +150,13 @@ class Streaming:
     validation: Annotated[float, Ge(0), Lt(1)] = _setting(
         0.0, "X", "For tuning: score this share of the training images, held out, not the test set."
     )
+    subset: Annotated[int, Ge(1)] | Literal["all"] = _setting(
+        1000, "N", "Images for the final attack, or all. PGD-20 always takes all."
+    )
 
 
 @dataclass(frozen=True)
-class Settings(Reading, Machine, Streaming, Recipe):
+class Settings(Reading, Machine, Judging, Streaming, Recipe):
     """All that `derpll run` takes."""
 
 
@@ -184,5 +197,5 @@ class Adoption:
 
 
 @dataclass(frozen=True)
-class Update(Machine, Adoption, Keeping, Reading, Recipe):
+class Update(Machine, Adoption, Judging, Keeping, Reading, Recipe):
     """All that `derpll learn` takes."""

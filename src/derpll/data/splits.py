@@ -11,6 +11,7 @@ from derpll.data.sources.listing import Listing
 from derpll.data.twins import choose_aside, twins_among
 from derpll.errors import InputError, some
 from derpll.events import Listener, Notice
+from derpll.runtime import derive_generator
 
 
 def read_splits(
@@ -35,6 +36,16 @@ def read_splits(
     if repeated.any():
         listen(Notice(f"Not training on {int(repeated.sum()):,} images that are test images too."))
     return train.images.take(~repeated), test
+
+
+def hold_out(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:
+    """The same images of each class under every seed, so that runs can be compared."""
+    order = torch.randperm(len(images), generator=derive_generator("validation"))
+    held = torch.zeros(len(images), dtype=torch.bool)
+    for label in range(len(images.classes)):
+        members = order[images.labels[order] == label]
+        held[members[: round(share * len(members))]] = True
+    return images.take(~held), images.take(held)
 
 
 def training_split(source: object, splits: Splits) -> Listing:

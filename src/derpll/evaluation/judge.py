@@ -1,135 +1,141 @@
-"""Which images a model gets right, clean and under PGD-20."""
+"""Which images a model gets right, clean and under attack, a batch at a time."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 
-from derpll.attacks import PGD, Rows, Threat
-from derpll.data import Images
-from derpll.models import Classifier
-from derpll.runtime import Runtime, images_per_pass
+from derpll.attacks import Threat
+from derpll.data import Images, ImageSet
+from derpll.evaluation.cascade import AFTER_PGD, pgd
+from derpll.evaluation.siege import Siege
+from derpll.evaluation.subject import NO_ANSWER, Subject
+from derpll.events import Listener, Progressed, ignore
+from derpll.runtime import derive_generator, images_per_pass
 
-ATTACK = "pgd20"
 PROTOCOLS = ("class_incremental", "task_aware")
 
-_STEPS = 20
-_SIZE_STEP = 8
-# In bf16, a lead under this share of the largest logit may be rounding alone.
-_CLOSE_CALL = 2.0**-7
+Tasks = Sequence[Sequence[int]]
+"""The positions of each task's logits."""
 
 
 class Verdicts(NamedTuple):
-    """For each image, whether the model is right on it, and whether at every point attacked too."""
+    """For each image, whether the model is right on it: clean, under PGD-20, and under the whole
+    attack. `answers` is the logit that won at the point where the image fell, or else its label.
+    """
 
     clean: Tensor
+    pgd20: Tensor
     robust: Tensor
+    answers: Tensor
 
     @classmethod
-    def joined(cls, parts: Iterable["Verdicts"]) -> Self:
-        return cls(*(torch.cat(part).cpu() for part in zip(*parts, strict=True)))
+    def from_table(cls, table: Tensor) -> Self:
+        clean, pgd20, robust, answers = table
+        return cls(clean.bool(), pgd20.bool(), robust.bool(), answers.long())
 
     def take(self, rows: Tensor) -> Self:
-        return type(self)(self.clean[rows], self.robust[rows])
+        return type(self)(*(column[rows] for column in self))
+
+
+class Ledger:
+    """Keeps the work of an evaluation. This one keeps nothing."""
+
+    def recall(self, batch: str) -> Tensor | None:
+        return None
+
+    def note(self, batch: str, verdicts: Tensor) -> None:
+        """Called once all of the batch's points have been given to `keep`."""
+
+    def keep(self, protocol: str, threat: Threat, rows: Tensor, points: Tensor) -> None:
+        """For each row, the point at which it fell, or else the one at which PGD-20 ended."""
 
 
 @dataclass(frozen=True)
 class Judge:
-    """`search` steers the attack and may be approximate. `decide`, in fp32, gives every verdict."""
+    """Its verdicts follow from the model, the images and the seed, whichever command asks."""
 
-    decide: Callable[[Tensor], Tensor]
-    search: Callable[[Tensor], Tensor]
-    runtime: Runtime
-
-    @classmethod
-    def of(cls, model: nn.Module, runtime: Runtime) -> Self:
-        """A judge for a model in eval mode. It runs on copies of the model's tensors."""
-        state = {
-            name: tensor.detach().to(runtime.device, copy=True)
-            for name, tensor in (*model.named_parameters(), *model.named_buffers())
-        }
-
-        def decide(images: Tensor) -> Tensor:
-            return torch.func.functional_call(model, state, images)
-
-        # Only our own networks are known to survive folding and channels-last.
-        if not isinstance(model, Classifier):
-            return cls(decide, decide, Runtime(runtime.device, torch.float32))
-        runtime = runtime.suited_to(model, model.image_shape)
-        return cls(_padded(decide), _padded(runtime.freeze(model)), runtime)
+    subject: Subject
+    attack: str
+    seed: int
+    listen: Listener = ignore
+    ledger: Ledger = field(default_factory=Ledger)
 
     def __call__(
-        self,
-        images: Images,
-        labels: Tensor,
-        threat: Threat,
-        generator: torch.Generator,
-        among: list[int] | None = None,
-        advance: Callable[[int], object] = lambda count: None,
+        self, images: Images, labels: Tensor, threat: Threat, tasks: Tasks | None = None
     ) -> Verdicts:
-        """Judge `images` when the model chooses `among` some logits, or among all of them."""
-        judge, labels = self, labels.to(self.runtime.device)
-        if among is not None:
-            columns = torch.tensor(among, device=self.runtime.device)
-            labels = (labels[:, None] == columns).int().argmax(1)
-            judge = type(self)(
-                lambda x: self.decide(x)[:, columns],
-                lambda x: self.search(x)[:, columns],
-                self.runtime,
-            )
-        size = images_per_pass(images.shape, self.runtime.device)
-        parts = []
-        for start in range(0, len(labels), size):
-            chunk, truth = images[start : start + size], labels[start : start + size]
-            parts.append(judge._attack(self.runtime.pixels(chunk), truth, threat, generator))
-            advance(len(chunk))
-        return Verdicts.joined(parts)
+        """With `tasks`, the model chooses only among the logits of each image's task."""
+        return self.sweep(images, labels, [threat], tasks)[0]
+
+    def under(
+        self,
+        protocols: Sequence[str],
+        images: ImageSet,
+        threats: Sequence[Threat],
+        tasks: Tasks | None,
+    ) -> dict[str, list[Verdicts]]:
+        """A `sweep` for each protocol."""
+        found: dict[str, list[Verdicts]] = {}
+        for protocol in protocols:
+            among = tasks if protocol == "task_aware" else None
+            # With one task, the two protocols ask the same question.
+            same = found.get("class_incremental") if among and len(among) == 1 else None
+            found[protocol] = same or self.sweep(images.images, images.labels, threats, among)
+        return found
+
+    def sweep(
+        self, images: Images, labels: Tensor, threats: Sequence[Threat], tasks: Tasks | None = None
+    ) -> list[Verdicts]:
+        """Under threats of growing radius. An image that falls to one has fallen to the rest."""
+        protocol = PROTOCOLS[tasks is not None]
+        table = torch.zeros(len(threats), len(Verdicts._fields), len(labels), dtype=torch.int32)
+        activity, done = f"evaluating ({protocol.replace('_', '-')}, {self.attack})", 0
+        for index, (rows, among) in enumerate(self._batches(images, labels, tasks)):
+            if (found := self.ledger.recall(name := f"{protocol}.{index}")) is None:
+                noise = derive_generator(self.seed, name, device=self.subject.runtime.device)
+                stages = self._attack(images[rows], labels[rows], threats, among, noise)
+                found = torch.empty_like(table[:, :, rows])
+                for place, (verdicts, points) in enumerate(stages):
+                    found[place] = torch.stack(verdicts)
+                    self.ledger.keep(protocol, threats[place], rows, points)
+                self.ledger.note(name, found)
+            table[:, :, rows] = found
+            self.listen(Progressed(activity, done := done + len(rows), len(labels)))
+        return list(map(Verdicts.from_table, table))
+
+    def _batches(
+        self, images: Images, labels: Tensor, tasks: Tasks | None
+    ) -> Iterator[tuple[Tensor, Sequence[int] | None]]:
+        size = images_per_pass(images.shape, self.subject.runtime.device)
+        groups: Iterable[Sequence[int] | None] = [None] if tasks is None else tasks
+        for among in groups:
+            rows = torch.arange(len(labels))
+            if among is not None:
+                rows = rows[torch.isin(labels, torch.tensor(among))]
+            yield from ((part, among) for part in rows.split(size) if len(part))
 
     def _attack(
-        self, images: Tensor, labels: Tensor, threat: Threat, generator: torch.Generator
-    ) -> Verdicts:
-        clean = self._is_right(images, labels)
-        robust = clean.clone()
-        if threat.eps == 0 or not clean.any():
-            return Verdicts(clean, robust)
-        images, labels = images[clean], labels[clean]
-        standing = torch.ones_like(labels, dtype=torch.bool)
-
-        def loss(points: Tensor, rows: Rows) -> Tensor:
-            logits, truth = self.search(points), labels[rows]
-            broken = _is_close(logits.detach(), truth)
-            if broken.any():
-                broken[broken.clone()] = ~self._is_right(points[broken], truth[broken])
-            standing[rows] = ~broken
-            return F.cross_entropy(logits, truth, reduction="none").masked_fill(broken, torch.inf)
-
-        points = PGD.with_steps(threat, _STEPS)(loss, images, generator, stop_at_infinity=True)
-        if standing.any():
-            standing[standing.clone()] = self._is_right(points[standing], labels[standing])
-        robust[clean] = standing
-        return Verdicts(clean, robust)
-
-    @torch.no_grad()
-    def _is_right(self, images: Tensor, labels: Tensor) -> Tensor:
-        logits = self.decide(images)
-        return (logits.argmax(1) == labels) & ~logits.isnan().any(1)
-
-
-def _padded(network: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """Batches shrink as images break, and each new size costs a set of compiled kernels."""
-
-    def answer(images: Tensor) -> Tensor:
-        filler = torch.zeros_like(images[:1])
-        return network(torch.cat([images, *[filler] * (-len(images) % _SIZE_STEP)]))[: len(images)]
-
-    return answer
-
-
-def _is_close(logits: Tensor, labels: Tensor) -> Tensor:
-    """Whether the right class is behind, or too little ahead to trust a search in low precision."""
-    right = logits.gather(1, labels[:, None])[:, 0]
-    rival = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
-    return ~(right - rival > _CLOSE_CALL * logits.abs().amax(1))
+        self,
+        images: Tensor,
+        labels: Tensor,
+        threats: Sequence[Threat],
+        among: Sequence[int] | None,
+        noise: torch.Generator,
+    ) -> Iterator[tuple[Verdicts, Tensor]]:
+        subject = self.subject if among is None else self.subject.among(list(among))
+        positions = range(subject.class_count) if among is None else among
+        # The last place is for NO_ANSWER, which indexes from the end.
+        columns = torch.tensor([*positions, NO_ANSWER], device=subject.runtime.device)
+        labels = (labels.to(columns.device)[:, None] == columns).int().argmax(1)
+        under_pgd = Siege(subject, subject.runtime.pixels(images), labels, noise)
+        under_all, clean = under_pgd.fork(), under_pgd.standing
+        for threat in threats:
+            if threat.eps > 0 and subject.class_count > 1:
+                pgd(under_pgd, threat)
+                under_all.follow(under_pgd)
+                for stage in AFTER_PGD[self.attack]:
+                    stage(under_all, threat)
+            answers = columns[under_all.answers]
+            yield Verdicts(clean, under_pgd.standing, under_all.standing, answers), under_all.points

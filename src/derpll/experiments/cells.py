@@ -12,6 +12,7 @@ from derpll.config import Settings
 from derpll.config.grid import Grid
 from derpll.data import Dataset, Source, open_dataset
 from derpll.errors import InputError
+from derpll.evaluation import attack_name
 from derpll.events import Listener
 from derpll.experiments.first_task import first_task_key
 from derpll.experiments.journal import identity
@@ -44,8 +45,15 @@ class Cell:
     def name(self) -> str:
         return label(self.point | {"seed": self.settings.seed})
 
-    def is_finished(self) -> bool:
+    def is_trained(self) -> bool:
         return (self.directory / "results.json").exists()
+
+    def is_finished(self) -> bool:
+        """Trained, and scored by the final attack that is asked for."""
+        scored = self.results().get("config", {}) if self.is_trained() else {}
+        return all(
+            scored.get(name) == getattr(self.settings, name) for name in ("attack", "subset")
+        )
 
     def results(self) -> dict[str, Any]:
         return read_json(self.directory / "results.json", REWRITE)
@@ -64,6 +72,7 @@ def plan_cells(grid: Grid, out: Path, listen: Listener) -> list[Cell]:
         for seed in grid.seeds:
             given = grid.settings(point, seed)
             check_names(given)
+            attack_name(given.attack)
             Runtime.select(given.device, given.precision)
             dataset, fingerprint = opened(Source.of(given))
             settings, stream = plan(given, dataset)
@@ -89,6 +98,8 @@ def estimate_seconds(cells: Sequence[Cell]) -> float:
                 rehearsals[pace] = Rehearsal(settings, stream, choose_runtime(settings, stream, {}))
         if rehearsal := rehearsals[pace]:
             is_done = cell.first_task in first_tasks
-            seconds += rehearsal.seconds(settings, stream, first_task_is_done=is_done)
+            seconds += rehearsal.final_seconds(settings, stream)
+            if not cell.is_trained():
+                seconds += rehearsal.seconds(settings, stream, first_task_is_done=is_done)
         first_tasks.add(cell.first_task)
     return seconds

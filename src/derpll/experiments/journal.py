@@ -9,21 +9,29 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from derpll.config import Settings
 from derpll.config.plugins import PLUGGABLE, Plugin
 from derpll.errors import InputError
-from derpll.evaluation import Verdicts
 from derpll.storage import Record
 
-Stage = dict[str, list[Verdicts]]
-"""For each protocol, the verdicts on each task seen so far."""
+Stage = dict[str, list[Tensor]]
+"""For each protocol and each task so far, two rows: right when clean, and right under PGD-20."""
 
-# These say where things are, or are shorthand for other settings. The data has a fingerprint.
-_INCIDENTAL = ("dataset", "data_dir", "out", "preset", "image_size", "skip_unreadable")
+# These say where things are, are shorthand for other settings, or only score a finished model.
+_INCIDENTAL = (
+    *("dataset", "data_dir", "out", "preset", "image_size", "skip_unreadable"),
+    *("attack", "subset"),
+)
 # A run.json that lacks one of these has its default.
-_OPTIONAL = ("ramp", "steps", "optimizer", "first_averaging")
+_OPTIONAL = ("ramp", "steps", "optimizer", "first_averaging", "norm")
 _OUTPUTS = ("results.json", "results.csv", "model.json", "checkpoint.json")
+
+
+def final_name(settings: Settings) -> str:
+    """Under which a journal keeps the figures of a final attack."""
+    return f"{settings.attack}-{settings.subset}"
 
 
 def identity(settings: Settings, fingerprint: str) -> dict[str, Any]:
@@ -45,6 +53,7 @@ class Journal:
     stages: list[Stage] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     losses: dict[str, dict[str, float]] = field(default_factory=dict)
+    finals: dict[str, dict[str, Any]] = field(default_factory=dict)
     _clock: tuple[str, float] | None = None
 
     @classmethod
@@ -63,28 +72,27 @@ class Journal:
         fields, (tensors,) = record.read("verdicts")
         stages = [
             {
-                protocol: [
-                    Verdicts(*rows) for rows in tensors[f"{index}.{protocol}"].split(sizes, dim=1)
-                ]
+                protocol: list(tensors[f"{index}.{protocol}"].split(sizes, dim=1))
                 for protocol, sizes in stage.items()
             }
             for index, stage in enumerate(fields["stages"])
         ]
-        return cls(record, fields["identity"], stages, fields["seconds"], fields["losses"])
+        measured = fields["seconds"], fields["losses"], fields.get("finals", {})
+        return cls(record, fields["identity"], stages, *measured)
 
     def write(self) -> None:
         self._lap()
         sizes = [
-            {protocol: [len(task.clean) for task in tasks] for protocol, tasks in stage.items()}
+            {protocol: [task.shape[1] for task in tasks] for protocol, tasks in stage.items()}
             for stage in self.stages
         ]
         verdicts = {
-            f"{index}.{protocol}": torch.cat([torch.stack(task) for task in tasks], dim=1)
+            f"{index}.{protocol}": torch.cat(tasks, dim=1)
             for index, stage in enumerate(self.stages)
             for protocol, tasks in stage.items()
         }
         fields = {"identity": self.identity, "seconds": self.seconds, "losses": self.losses}
-        self.record.write(fields | {"stages": sizes}, verdicts=verdicts)
+        self.record.write(fields | {"stages": sizes, "finals": self.finals}, verdicts=verdicts)
 
     def note_losses(self, task_index: int, epoch: int, losses: dict[str, float]) -> None:
         # By key, since an epoch is repeated if the run stops before its checkpoint is written.

@@ -10,6 +10,7 @@ import torch
 from derpll.attacks import PGD, Threat, cross_entropy
 from derpll.config import Settings
 from derpll.data import ClassName, ImageSet
+from derpll.evaluation import stratified
 from derpll.events import Event, Progressed
 from derpll.experiments.stream import Stream
 from derpll.learner import Learner
@@ -19,6 +20,8 @@ from derpll.training import epochs_for
 _STEPS = 4
 # PGD-20 drops an image once it is broken, and a clean pass in fp32 comes on top.
 _ATTACK_STEPS_FOR_EACH_IMAGE = 13
+# The same for the final attack, under both protocols together.
+_FINAL_STEPS_FOR_EACH_IMAGE = {"pgd": 26, "strong": 90, "autoattack": 5000}
 
 
 class Rehearsal:
@@ -48,6 +51,10 @@ class Rehearsal:
             seconds += protocols * seen * _ATTACK_STEPS_FOR_EACH_IMAGE * self._attack_seconds
         return seconds
 
+    def final_seconds(self, settings: Settings, stream: Stream) -> float:
+        count = len(stratified(settings.subset, 0, stream.scored.labels))
+        return count * _FINAL_STEPS_FOR_EACH_IMAGE[settings.attack] * self._attack_seconds
+
 
 def _few(images: ImageSet, classes: list[ClassName], count: int) -> ImageSet:
     members = [torch.where(images.labels == images.classes.index(name))[0] for name in classes]
@@ -70,7 +77,7 @@ def _time_a_step(learner: Learner, task: ImageSet) -> float:
 def _time_an_attack_step(learner: Learner, sample: ImageSet) -> float:
     runtime = learner.runtime
     loss = cross_entropy(runtime.freeze(learner.model), sample.labels.to(runtime.device))
-    pgd = PGD.with_steps(Threat(learner.recipe.eps), _STEPS)
+    pgd = PGD.with_steps(Threat(learner.recipe.eps, learner.recipe.norm), _STEPS)
     start = time.perf_counter()
     pgd(loss, runtime.pixels(sample.images[:]), derive_generator(0, device=runtime.device))
     runtime.wait()

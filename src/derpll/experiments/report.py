@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from derpll.assessment.sitting import weights_digest
 from derpll.attacks import PGD, Threat, cross_entropy
 from derpll.errors import InputError
+from derpll.evaluation.cascade import PAPER_STEPS
 from derpll.experiments.cells import REWRITE
 from derpll.experiments.paper import EXPERIMENTS
 from derpll.lifecycle.versions import info
@@ -23,12 +25,14 @@ from derpll.runtime import Runtime, derive_generator
 from derpll.storage import (
     Backbone,
     BackboneNeeded,
+    History,
     ModelDirectory,
     damaged,
     given_backbone,
     read_json,
     replace_file,
 )
+from derpll.storage.evaluations import RESULT
 
 _MOST_TWINS = 12
 _MOST_GALLERY_ROWS = 20
@@ -43,7 +47,7 @@ def report(
     """Write one self-contained page, with its tables and plots beside it, and return its path.
 
     Args:
-        *directories: Models, finished runs or comparisons.
+        *directories: Models, finished runs, comparisons, or the `--out` of an evaluation.
         out: The folder to write. Default: `report` in the first directory.
         backbone: Your own backbone, if the runs have one. Without it, no image is attacked.
         tensorboard: Also write TensorBoard logs, which needs the `tensorboard` extra.
@@ -74,14 +78,20 @@ def report(
 def _sections(path: Path, backbone: str | None) -> list[Section]:
     title = path.resolve().name
     with _blaming(path):
+        if (path / RESULT).exists():
+            return [Section(title, evaluation=read_json(path / RESULT))]
         # A directory that counts the images it holds gets no page that would hold more.
         history = [Section(title, history=info(path))] if ModelDirectory(path).has_history() else []
         if (path / "results.json").exists():
             results = _read(path / "results.json")
             galleries = [] if history else _galleries(path, results, backbone)
-            return [*history, Section(title, None, {title: results}, galleries)]
+            return [
+                *history,
+                Section(title, None, {title: results}, galleries),
+                *_evaluations(path),
+            ]
         if history:
-            return history
+            return [*history, *_evaluations(path)]
         files = [path / f"{name}.json" for name in ("comparison", *EXPERIMENTS)]
         if not (summaries := [_read(file) for file in files if file.exists()]):
             raise InputError(
@@ -91,6 +101,19 @@ def _sections(path: Path, backbone: str | None) -> list[Section]:
         return [
             _comparison(path, each["experiment"] or title, each, backbone) for each in summaries
         ]
+
+
+def _evaluations(path: Path) -> list[Section]:
+    """Those that the directory keeps of the weights in use."""
+    directory = ModelDirectory(path)
+    kept = [
+        read_json(file, "Delete it.") for file in sorted(directory.evaluations.glob(f"*/{RESULT}"))
+    ]
+    if not kept:
+        return []
+    history = History.open(directory)
+    in_use = weights_digest(history.weights_of(history.in_use))
+    return [Section("Evaluation", evaluation=each) for each in kept if each["weights"] == in_use]
 
 
 def _comparison(path: Path, title: str, summary: dict[str, Any], backbone: str | None) -> Section:
@@ -119,20 +142,20 @@ def _galleries(
     if not directory.model.exists() or not len(memory := directory.open_memory()):
         return []
     galleries = [memory_gallery(memory.images, memory.labels, classes, whose)]
-    eps = results["config"]["eps"]
+    threat = Threat(results["config"]["eps"], results["config"].get("norm", "linf"))
     with Runtime(torch.device("cpu"), torch.float32).isolated():
         try:
-            twins = _twins(directory.open_model(backbone), memory, eps)
+            twins = _twins(directory.open_model(backbone), memory, threat)
         except BackboneNeeded:
             twins = []
-    return [*galleries, twins_gallery(twins, eps, whose)]
+    return [*galleries, twins_gallery(twins, vars(threat), whose)]
 
 
-def _twins(model: Classifier, memory: Memory, eps: float) -> list[Twin]:
+def _twins(model: Classifier, memory: Memory, threat: Threat) -> list[Twin]:
     """The first remembered image of each class, then the second, and so on."""
     rows = ranks_in_class(memory.labels).argsort(stable=True)[:_MOST_TWINS]
     images, labels = memory.images[rows] / 255, memory.labels[rows]
-    attack = PGD.with_steps(Threat(eps), 20)
+    attack = PGD.with_steps(threat, PAPER_STEPS)
     attacked = attack(cross_entropy(model, labels), images, derive_generator("twins"))
 
     def names(positions: Tensor) -> list[str]:

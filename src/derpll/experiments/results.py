@@ -6,12 +6,14 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
+import torch
+
 from derpll import __version__
 from derpll.config import Settings
 from derpll.data import ClassName
-from derpll.evaluation import ATTACK, PROTOCOLS, Verdicts, metrics
-from derpll.evaluation.figures import percent, score
-from derpll.experiments.journal import Journal, Stage
+from derpll.evaluation import PROTOCOLS, metrics
+from derpll.evaluation.figures import percent, pgd_score
+from derpll.experiments.journal import Journal, Stage, final_name
 from derpll.runtime import Runtime
 from derpll.storage import FORMAT_VERSION
 
@@ -27,13 +29,21 @@ def summarise(
     journal: Journal, settings: Settings, tasks: Sequence[Sequence[ClassName]], runtime: Runtime
 ) -> dict[str, Any]:
     stages = [summarise_stage(stage) for stage in journal.stages]
+    final = journal.finals[final_name(settings)]
     return {
         "format_version": FORMAT_VERSION,
         "split": "validation" if settings.validation else "test",
         "final": {
-            protocol: _final(stages[-1][protocol]["all"], journal.stages, protocol, settings.eps)
+            protocol: {
+                **stages[-1][protocol]["all"],
+                **_strongest(final, protocol),
+                "eps": settings.eps,
+                "norm": settings.norm,
+                **_summaries(journal.stages, protocol),
+            }
             for protocol in PROTOCOLS
         },
+        "evaluation": final,
         "stages": stages,
         "epochs": journal.epochs(),
         "class_order": [name for task in tasks for name in task],
@@ -59,23 +69,22 @@ def summarise(
 def summarise_stage(stage: Stage) -> dict[str, Any]:
     return {"tasks_learned": len(stage[PROTOCOLS[0]])} | {
         protocol: {
-            "all": score(Verdicts.joined(tasks)),
-            "tasks": [score(task) for task in tasks],
+            "all": pgd_score(*torch.cat(tasks, dim=1)),
+            "tasks": [pgd_score(*task) for task in tasks],
         }
         for protocol, tasks in stage.items()
     }
 
 
-def _final(
-    last: Mapping[str, Any], stages: Sequence[Stage], protocol: str, eps: float
-) -> dict[str, Any]:
-    strongest = {
-        "robust": last[ATTACK],
-        "robust_interval": last[f"{ATTACK}_interval"],
-        "robust_attack": ATTACK,
-        "robust_images": last["images"],
+def _strongest(final: Mapping[str, Any], protocol: str) -> dict[str, Any]:
+    return {
+        "robust": final[protocol]["robust"],
+        "robust_interval": final[protocol]["robust_interval"],
+        "robust_attack": final["attack"],
+        "robust_images": final[protocol]["images"],
     }
-    clean = [[task.clean for task in stage[protocol]] for stage in stages]
-    robust = [[task.robust for task in stage[protocol]] for stage in stages]
-    summaries = {metric.__name__: percent(metric(clean), metric(robust)) for metric in _METRICS}
-    return {**last, **strongest, "eps": eps, **summaries}
+
+
+def _summaries(stages: Sequence[Stage], protocol: str) -> dict[str, Any]:
+    clean, pgd20 = ([[task[row] for task in stage[protocol]] for stage in stages] for row in (0, 1))
+    return {metric.__name__: percent(metric(clean), metric(pgd20)) for metric in _METRICS}

@@ -12,20 +12,22 @@ from typing import Any
 from derpll.config import Settings
 from derpll.config.plugins import PLUGGABLE, Plugin
 from derpll.config.resolve import resolve
-from derpll.data import ClassName, Source, open_dataset
+from derpll.data import ClassName, ImageSet, Source, open_dataset
 from derpll.errors import InputError
+from derpll.evaluation import attack_name
 from derpll.events import EpochEnded, Event, Listener, Notice, TaskBegan
 from derpll.experiments.first_task import first_task_key, shared_first_task
-from derpll.experiments.journal import Journal, identity
+from derpll.experiments.journal import Journal, final_name, identity
 from derpll.experiments.rehearsal import Rehearsal
 from derpll.experiments.results import summarise, summarise_stage
-from derpll.experiments.scoring import score_tasks
+from derpll.experiments.scoring import score_finally, score_tasks
 from derpll.experiments.stream import Stream, plan
 from derpll.learner import Learner, check_names
 from derpll.models import BACKBONES
 from derpll.reporting import results_csv, show_progress, stage_line
 from derpll.runtime import Runtime
 from derpll.storage import ModelDirectory, damaged, replace_file
+from derpll.storage.evaluations import Folder
 
 
 def run(
@@ -44,6 +46,7 @@ def run(
 def execute(settings: Settings, quiet: bool, first_tasks: Path | None = None) -> dict[str, Any]:
     """Runs that are given the same folder as `first_tasks` train each first task only once."""
     check_names(settings)
+    attack_name(settings.attack)
     with (
         Runtime.select(settings.device, settings.precision).isolated(),
         show_progress(quiet) as listen,
@@ -99,7 +102,7 @@ def _run(settings: Settings, listen: Listener, first_tasks: Path | None) -> dict
         )
         journal.seconds.setdefault("loading", time.perf_counter() - started)
         listen(Notice(f"Model directory: {directory.path} ({runtime.device}, {runtime.precision})"))
-        _Run(stream, learner, directory, journal, listen, first_tasks).finish()
+        _Run(stream, learner, directory, journal, listen, first_tasks).finish(settings)
         text = json.dumps(summarise(journal, settings, stream.tasks, runtime), indent=2)
         results = json.loads(text)
         replace_file(directory.path / "results.csv", results_csv(results))
@@ -116,9 +119,9 @@ class _Run:
     listen: Listener
     first_tasks: Path | None
 
-    def finish(self) -> None:
+    def finish(self, settings: Settings) -> None:
         """Do whatever is not yet on disk."""
-        tasks, lessons = self.stream.tasks, self.stream.lessons(self.learner.recipe.method)
+        lessons = self.stream.lessons(settings.method)
         scored = len(self.journal.stages)
         if len(self.learner.model.tasks) not in (scored, scored + 1):
             raise damaged(self.directory.model.path, "is missing or out of step with run.json")
@@ -132,15 +135,34 @@ class _Run:
                 with self.journal.timing("learning"):
                     self._learn(index, lessons[index])
             with self.journal.timing("evaluation"):
-                seen = tasks[: index + 1] if lessons == tasks else tasks
-                stage = score_tasks(self.learner, self.stream.scored, seen, self.listen)
+                stage = score_tasks(self.learner, *self._seen(), self.listen)
             self.journal.stages.append(stage)
             self.journal.write()
-            self.listen(Notice(stage_line(summarise_stage(stage), self.learner.recipe.eps)))
+            self.listen(Notice(stage_line(summarise_stage(stage), vars(settings))))
+        if final_name(settings) not in self.journal.finals:
+            self._attack_finally(settings)
         # A run that was stopped just after its last writes left what they replaced.
         self.directory.checkpoint.remove()
         self.directory.model.tidy()
         self.journal.record.tidy()
+
+    def _seen(self) -> tuple[ImageSet, list[list[int]]]:
+        """The images to score of the classes learned so far, and each task's logits."""
+        classes = self.learner.model.classes
+        positions = {name: position for position, name in enumerate(classes)}
+        tasks = [task for task in self.stream.tasks if task[0] in positions]
+        return self.stream.scored.only(classes), [[positions[name] for name in t] for t in tasks]
+
+    def _attack_finally(self, settings: Settings) -> None:
+        name, last = final_name(settings), self.journal.stages[-1]
+        folder = Folder(self.directory.evaluations / name, name, self.listen)
+        with self.journal.timing("evaluation"), folder.continuing():
+            figures = score_finally(
+                self.learner, *self._seen(), last, settings, folder, self.listen
+            )
+        self.journal.finals[name] = figures
+        self.journal.write()
+        folder.tidy()
 
     def _learn(self, index: int, classes: list[ClassName]) -> None:
         def save_and_tell(event: Event) -> None:

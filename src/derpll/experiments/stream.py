@@ -8,6 +8,7 @@ import torch
 
 from derpll.config import Settings
 from derpll.data import ClassName, Dataset, ImageSet
+from derpll.data.splits import hold_out
 from derpll.errors import InputError, unknown
 from derpll.objectives import find_method
 from derpll.runtime import derive_generator
@@ -40,7 +41,7 @@ def plan(settings: Settings, dataset: Dataset) -> tuple[Settings, Stream]:
     tasks = _split(order, settings.num_tasks)
     train, scored = dataset.train, dataset.test
     if settings.validation:
-        train, scored = _hold_out(train, settings.validation)
+        train, scored = hold_out(train, settings.validation)
     _require_images(settings, train, [[name] for name in order], "training")
     _require_images(settings, scored, tasks, "validation" if settings.validation else "test")
     settled = replace(
@@ -86,16 +87,6 @@ def _split(order: Sequence[ClassName], count: int | None) -> list[list[ClassName
         )
     parts = torch.arange(len(order)).tensor_split(count)
     return [[order[position] for position in part] for part in parts]
-
-
-def _hold_out(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:
-    """The same images of each class under every seed, so that runs can be compared."""
-    order = torch.randperm(len(images), generator=derive_generator("validation"))
-    held = torch.zeros(len(images), dtype=torch.bool)
-    for label in range(len(images.classes)):
-        members = order[images.labels[order] == label]
-        held[members[: round(share * len(members))]] = True
-    return images.take(~held), images.take(held)
 
 
 def _require_images(

@@ -10,7 +10,7 @@ from typing import Any
 from scipy.special import stdtrit
 
 from derpll.config.grid import Grid
-from derpll.evaluation import ATTACK, PROTOCOLS
+from derpll.evaluation import PROTOCOLS
 from derpll.experiments.cells import Cell
 from derpll.storage import FORMAT_VERSION
 
@@ -18,7 +18,9 @@ Results = Mapping[str, Any]
 Runs = Mapping[int, Results]
 """The finished runs at one point of the grid, by seed."""
 
-_FIGURES = ("clean", ATTACK)
+_STAGE_FIGURES = ("clean", "pgd20")
+_FIGURES = (*_STAGE_FIGURES, "robust")
+_CONDITIONS = ("eps", "norm", "images", "robust_attack", "robust_images")
 
 
 def summarise_grid(grid: Grid, cells: Sequence[Cell], errors: Mapping[Path, str]) -> dict[str, Any]:
@@ -69,8 +71,7 @@ def _row(point: Mapping[str, Any], runs: Runs) -> dict[str, Any]:
         "settings": point,
         "seeds": list(runs),
         "split": first["split"],
-        "eps": first["config"]["eps"],
-        "images": first["final"][PROTOCOLS[0]]["images"],
+        **{name: first["final"][PROTOCOLS[0]][name] for name in _CONDITIONS},
         **_by_figure(lambda *key: [_final(results, *key) for results in runs.values()]),
         "stages": [
             _mean_stage(stages)
@@ -115,7 +116,9 @@ def _final(results: Results, protocol: str, figure: str) -> float:
 
 def _mean_stage(stages: Sequence[Results]) -> dict[str, Any]:
     def mean(scores: Sequence[Results]) -> dict[str, float]:
-        return {figure: spread([score[figure] for score in scores])["mean"] for figure in _FIGURES}
+        return {
+            figure: spread([score[figure] for score in scores])["mean"] for figure in _STAGE_FIGURES
+        }
 
     return {"tasks_learned": stages[0]["tasks_learned"]} | {
         protocol: {

@@ -58,7 +58,7 @@ def _work(settings: Settings, title: str, out: Path, is_alone: bool, quiet: bool
         is_explained = isinstance(error, InputError | TrainingDiverged | OSError)
         tell(f"{title} failed: {error if is_explained else traceback.format_exc()}", quiet)
         return str(error) if is_explained else f"{type(error).__name__}: {error}"
-    tell(f"{title}. {stage_line(results['stages'][-1], settings.eps)}", quiet or is_alone)
+    tell(f"{title}. {stage_line(results['stages'][-1], vars(settings))}", quiet or is_alone)
     return None
 
 

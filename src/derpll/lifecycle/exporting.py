@@ -65,7 +65,7 @@ def _metadata(model: Classifier, about: dict[str, Any]) -> dict[str, Any]:
             "range": [0, 1],
             "normalisation": "inside the model",
         },
-        "threat": {"norm": "Linf", "eps": about["recipe"]["eps"]},
+        "threat": {"norm": about["recipe"]["norm"].capitalize(), "eps": about["recipe"]["eps"]},
         "model_version": about.get("in_use", 1),
         "derpll": __version__,
     }

@@ -31,7 +31,7 @@ from derpll.lifecycle.resuming import checkpoints, lesson_of
 from derpll.models import BACKBONES
 from derpll.reporting import show_progress
 from derpll.reporting.updates import refusal
-from derpll.reporting.wording import eps_text
+from derpll.reporting.wording import threat_text
 from derpll.runtime import Runtime
 from derpll.storage import History, ModelDirectory, Version, damaged
 from derpll.storage.directory import recipe_fields
@@ -139,7 +139,7 @@ def _update(
     save, checkpoint = checkpoints(history, learner, lesson, listen)
     learner.learn(division.train, save, checkpoint, division.held_out.sizes(len(classes)))
 
-    update = {"version": number, **appraise(old, learner, division, listen)}
+    update = {"version": number, **appraise(old, learner, division, settings.attack, listen)}
     report = _gated(update, settings.max_drop, history.in_use)
     history.memory, history.held_out = learner.memory, division.held_out
     earlier = history.current.partly_stored if history.versions else []
@@ -202,7 +202,7 @@ def _announce(division: Division, history: History, learner: Learner, listen: Li
     listen(
         Notice(
             f"Learning {len(train):,} images with {recipe.backbone} at "
-            f"{' x '.join(map(str, train.image_shape[1:]))} pixels, L∞ ε = {eps_text(recipe.eps)} "
+            f"{' x '.join(map(str, train.image_shape[1:]))} pixels, {threat_text(vars(recipe))} "
             f"({runtime.device}, {runtime.precision})."
         )
     )

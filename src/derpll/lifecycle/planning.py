@@ -15,6 +15,7 @@ from derpll.data.reading import check_case, suited_shape
 from derpll.data.sources import Listing
 from derpll.data.sources.listing import class_name
 from derpll.errors import InputError
+from derpll.evaluation import attack_name
 from derpll.learner import Learner, check_names
 from derpll.memory import Memory
 from derpll.models import Classifier
@@ -43,6 +44,7 @@ def settle_update(given: Mapping[str, Any], history: History | None) -> Update:
     if find_method(settings.method).all_at_once:
         raise InputError("joint needs every class at once. Use it with `derpll run`.")
     check_names(settings)
+    attack_name(settings.attack)
     if settings.holdout is not None and settings.holdout >= settings.memory:
         raise InputError(
             f"memory = {settings.memory} counts the held-out images too, so holdout = "
@@ -116,6 +118,7 @@ def first_history(directory: ModelDirectory, model: Classifier, settings: Update
 def _remembered(given: Mapping[str, Any], history: History) -> dict[str, Any]:
     recipe, path = history.current.recipe, history.directory.path
     fixed = {
+        "norm": recipe["norm"],
         "eps": recipe["eps"],
         "backbone": recipe["backbone"],
         "image_size": max(history.image_shape[1:]),
@@ -134,7 +137,9 @@ def _remembered(given: Mapping[str, Any], history: History) -> dict[str, Any]:
                 f"{path} has a custom {name}, {recipe[name]!r}, and opening a model never imports "
                 f"code. Give it again, as `{name}` or --{name}."
             )
-    kept = {name: recipe[name] for name in ("eps", "backbone", "method", "selector", "seed")}
+    kept = {
+        name: recipe[name] for name in ("eps", "norm", "backbone", "method", "selector", "seed")
+    }
     flags = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in history.current.flags.items()

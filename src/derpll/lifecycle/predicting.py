@@ -15,11 +15,10 @@ from derpll.data.pictures import Unreadable
 from derpll.data.reading import decoded, settle_faults
 from derpll.data.sources import Entry, image_files
 from derpll.errors import InputError
-from derpll.evaluation.api import eval_mode
 from derpll.events import Notice
 from derpll.models import Classifier
 from derpll.reporting import tell
-from derpll.runtime import Runtime, images_per_pass
+from derpll.runtime import Runtime, eval_mode, images_per_pass
 from derpll.storage import Backbone, load
 
 

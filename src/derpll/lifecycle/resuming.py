@@ -15,7 +15,7 @@ from derpll.storage import History
 from derpll.storage.directory import recipe_fields
 
 # None of these changes what is learned, or else it shows in the weights.
-_INCIDENTAL = ("max_drop", "skip_unreadable", "device", "weights")
+_INCIDENTAL = ("attack", "max_drop", "skip_unreadable", "device", "weights")
 _WORK_FOR_EACH_CHECKPOINT = 20
 
 

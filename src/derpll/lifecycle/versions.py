@@ -9,6 +9,7 @@ from typing import Any
 from derpll.data.sources.listing import class_name
 from derpll.errors import InputError, choose, some
 from derpll.storage import History, ModelDirectory
+from derpll.storage.evaluations import RESULT
 
 
 def info(directory: str | os.PathLike[str]) -> dict[str, Any]:
@@ -52,6 +53,9 @@ def forget(directory: str | os.PathLike[str], name: str | int) -> dict[str, Any]
         # A run's report shows remembered images, and a checkpoint has the class's output.
         (history.directory.path / "report" / "report.html").unlink(missing_ok=True)
         history.directory.checkpoint.remove()
+        # Kept evaluations name the class, and are of a model that no longer exists.
+        for result in history.directory.evaluations.glob(f"*/{RESULT}"):
+            result.unlink()
     after = describe(history)
     return after | {"forgotten": {"class": found, "images": before - history.image_count}}
 

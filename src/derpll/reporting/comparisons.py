@@ -5,10 +5,11 @@ from derpll.reporting.paper import paper_tables
 from derpll.reporting.runs import matrix
 from derpll.reporting.tables import Table
 from derpll.reporting.wording import (
-    FIGURE_NAMES,
     PROTOCOL_NAMES,
     Figures,
-    conditions,
+    all_conditions,
+    figure_names,
+    final_attack,
     interval_text,
     label,
     value_text,
@@ -20,7 +21,7 @@ def comparison_text(summary: Figures) -> str:
     if summary["rows"]:
         parts.append(
             f"{comparison_heading(summary)}\nAccuracy in percent, clean and under "
-            + conditions(*summary["rows"])
+            + all_conditions(*summary["rows"])
         )
         parts += [table.text() for table in comparison_tables(summary)]
     return printable("\n\n".join(parts + failures(summary)))
@@ -42,10 +43,11 @@ def failures(summary: Figures) -> list[str]:
 
 def comparison_tables(summary: Figures) -> list[Table]:
     tables = paper_tables(summary) if summary.get("experiment") == "table1" else []
-    tables.append(_means(summary))
+    names = figure_names(final_attack(*summary["rows"]))
+    tables.append(_means(summary, names))
     for setting in summary["axes"]:
         if pairs := [pair for pair in summary["differences"] if pair["setting"] == setting]:
-            tables += [_differences(setting, pairs, protocol) for protocol in PROTOCOL_NAMES]
+            tables += [_differences(setting, pairs, protocol, names) for protocol in PROTOCOL_NAMES]
     return tables
 
 
@@ -61,11 +63,13 @@ def mean_matrices(summary: Figures) -> list[Table]:
     ]
 
 
-def _means(summary: Figures) -> Table:
+def _means(summary: Figures, names: dict[str, str]) -> Table:
     axes = list(summary["axes"])
-    columns = [(protocol, figure) for protocol in PROTOCOL_NAMES for figure in FIGURE_NAMES]
-    header = ["Class-incremental clean", "Class-incremental PGD-20"]
-    header += ["Task-aware clean", "Task-aware PGD-20"]
+    columns = [(protocol, figure) for protocol in PROTOCOL_NAMES for figure in names]
+    header = [
+        f"{PROTOCOL_NAMES[protocol].capitalize()} clean" if figure == "clean" else names[figure]
+        for protocol, figure in columns
+    ]
     rows = [
         [
             *(value_text(*item) for item in row["settings"].items()),
@@ -78,16 +82,17 @@ def _means(summary: Figures) -> Table:
     return Table("means", title, [[*axes, "Seeds", *header], *rows], len(axes))
 
 
-def _differences(setting: str, pairs: list[Figures], protocol: str) -> Table:
+def _differences(setting: str, pairs: list[Figures], protocol: str, names: dict[str, str]) -> Table:
     held = list(pairs[0]["settings"])
-    rows = [[setting, "minus", *held, "Seeds", "Clean", "95% interval", "PGD-20", "95% interval"]]
+    header = (text for name in names.values() for text in (name, "95% interval"))
+    rows = [[setting, "minus", *held, "Seeds", *header]]
     for pair in pairs:
         rows.append([value_text(setting, pair[side]) for side in ("value", "baseline")])
         rows[-1] += [
             *(value_text(*item) for item in pair["settings"].items()),
             str(len(pair["seeds"])),
         ]
-        for figures in pair[protocol].values():
+        for figures in map(pair[protocol].get, names):
             rows[-1] += f"{figures['mean']:+z.1f}", interval_text(figures["interval"])
     name = PROTOCOL_NAMES[protocol]
     title = f"{name.capitalize()}: differences in points, paired by seed"

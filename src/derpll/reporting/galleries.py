@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from derpll.reporting.wording import eps_text
+from derpll.reporting.wording import Figures, threat_text
 
 _MOST_CLASSES = 100
 _MOST_OF_A_CLASS = 20
@@ -56,7 +56,7 @@ def memory_gallery(
     return Gallery("memory", f"Remembered images{whose}", note, strips)
 
 
-def twins_gallery(twins: Sequence[Twin], eps: float, whose: str) -> Gallery:
+def twins_gallery(twins: Sequence[Twin], threat: Figures, whose: str) -> Gallery:
     strips = [
         _strip(
             f"{twin.truth}: {twin.clean_answer} → {twin.attacked_answer}",
@@ -65,7 +65,7 @@ def twins_gallery(twins: Sequence[Twin], eps: float, whose: str) -> Gallery:
         for twin in twins
     ]
     note = (
-        f"Remembered images, clean on the left and after PGD-20 at L∞ ε = {eps_text(eps)} on the "
+        f"Remembered images, clean on the left and after PGD-20 at {threat_text(threat)} on the "
         "right. Captions read true class: clean answer → attacked answer, class-incremental, and "
         "are red where the last is wrong. The model has trained on these images, so they are "
         "harder to attack than test images."

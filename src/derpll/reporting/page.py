@@ -15,8 +15,15 @@ from derpll.reporting.comparisons import (
     failures,
     mean_matrices,
 )
+from derpll.reporting.evaluations import (
+    detail_tables,
+    evaluation_conditions,
+    evaluation_heading,
+    evaluation_notes,
+    evaluation_tables,
+)
 from derpll.reporting.galleries import Gallery
-from derpll.reporting.plots import comparison_plots, history_plots, run_plots
+from derpll.reporting.plots import comparison_plots, evaluation_plots, history_plots, run_plots
 from derpll.reporting.runs import run_conditions, run_heading, run_tables, task_lines
 from derpll.reporting.updates import (
     history_conditions,
@@ -24,7 +31,7 @@ from derpll.reporting.updates import (
     history_tables,
     model_heading,
 )
-from derpll.reporting.wording import Figures, conditions, value_text
+from derpll.reporting.wording import Figures, all_conditions, value_text
 
 MARK = ".derpll-report"
 
@@ -34,13 +41,14 @@ _PRIVATE = ("data_dir", "out")
 
 @dataclass(frozen=True)
 class Section:
-    """A comparison's `summary` and its runs by name, a single run, or a model's `history`."""
+    """A comparison's `summary` and its runs by name, a run, a `history` or an `evaluation`."""
 
     title: str
     summary: Figures | None = None
     runs: dict[str, dict[str, Any]] = field(default_factory=dict)
     galleries: list[Gallery] = field(default_factory=list)
     history: Figures | None = None
+    evaluation: Figures | None = None
 
 
 def report_files(sections: Sequence[Section]) -> dict[str, bytes]:
@@ -79,14 +87,20 @@ def _contents(section: Section) -> dict[str, Any]:
             history_tables(history),
         )
         plots = history_plots(history, measured)
+    elif figures := section.evaluation:
+        measured, config = evaluation_conditions(figures), {}
+        heading, notes = evaluation_heading(figures), evaluation_notes(figures)
+        tables, plots = evaluation_tables(figures), evaluation_plots(figures)
     elif summary is None:
         results = _without_paths(*section.runs.values())
         measured, config = run_conditions(results), results["config"]
         heading, notes, tables = run_heading(results), task_lines(results), run_tables(results)
-        plots = run_plots(results, measured)
+        if final := results.get("evaluation"):
+            notes, tables = notes + evaluation_notes(final), tables + detail_tables(final)
+        plots = run_plots(results)
     else:
         summary = _without_paths(summary)
-        measured, config = conditions(*summary["rows"]), summary["config"]
+        measured, config = all_conditions(*summary["rows"]), summary["config"]
         heading, notes = comparison_heading(summary), failures(summary)
         tables, matrices = comparison_tables(summary), mean_matrices(summary)
         plots = comparison_plots(summary, measured)

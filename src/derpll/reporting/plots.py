@@ -13,8 +13,22 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from derpll.errors import printable
+from derpll.reporting.evaluations import protocols_of
+from derpll.reporting.runs import final_measurement
 from derpll.reporting.updates import scored_updates
-from derpll.reporting.wording import FIGURE_NAMES, PROTOCOL_NAMES, Figures, label, value_text
+from derpll.reporting.wording import (
+    PROTOCOL_NAMES,
+    Figures,
+    attack_text,
+    conditions,
+    eps_text,
+    figure_names,
+    final_attack,
+    label,
+    strongest,
+    threat_text,
+    value_text,
+)
 
 _STYLE = {
     "axes.spines.right": False,
@@ -30,10 +44,6 @@ _STYLE = {
     "text.parse_math": False,
 }
 _OWN_SHARE = " in all; each point uses those of the tasks that it covers"
-_PROTOCOL_PANELS = {
-    protocol: (name.capitalize(), "Accuracy under PGD-20, %")
-    for protocol, name in PROTOCOL_NAMES.items()
-}
 _MOST_CURVES = 10
 _LOG_SCALE_RATIO = 10
 
@@ -55,41 +65,62 @@ class Curve(NamedTuple):
     band: dict[str, list[float]] | None = None
 
 
-def run_plots(results: Figures, conditions: str) -> list[Plot]:
+def run_plots(results: Figures) -> list[Plot]:
     stages, count = results["stages"], len(results["tasks"])
     curves = []
     for task in range(0, count, -(-count // _MOST_CURVES)):
         since = [stage for stage in stages if stage["tasks_learned"] > task]
         scores = {p: [stage[p]["tasks"][task]["pgd20"] for stage in since] for p in PROTOCOL_NAMES}
         curves.append(Curve(f"task {task + 1}", [s["tasks_learned"] for s in since], scores))
+    measured = conditions(final_measurement(results)) + _OWN_SHARE
     title = "Forgetting: each task's robust accuracy as later ones are learned"
-    return [_plot("forgetting", title, conditions + _OWN_SHARE, "Tasks learned", curves)]
+    return [_plot("forgetting", title, measured, "Tasks learned", curves)]
 
 
-def history_plots(info: Figures, conditions: str) -> list[Plot]:
+def evaluation_plots(figures: Figures) -> list[Plot]:
+    if len(points := figures["curve"]) < 2:
+        return []
+    protocols, radii = protocols_of(figures), [point["eps"] for point in points]
+    curves = [
+        Curve(name, radii, {p: [point[p][key] for point in points] for p in protocols})
+        for key, name in figure_names(figures["attack"]).items()
+        if key != "clean"
+    ]
+    panels = {p: (PROTOCOL_NAMES[p].capitalize(), "Accuracy, %") for p in protocols}
+    measured = f"On {figures[protocols[0]]['images']:,} {figures['split']} images"
+    x_label = threat_text(figures).partition(" =")[0]
+    ticks = {eps: eps_text(eps) for eps in radii} if len(radii) <= _MOST_CURVES else {}
+    return [_plot("against-eps", "Accuracy against ε", measured, x_label, curves, ticks, panels)]
+
+
+def history_plots(info: Figures, measured: str) -> list[Plot]:
     if not (updates := scored_updates(info)):
         return []
+    attack = final_attack(*({"robust_attack": update["attack"]} for update in updates))
+    names = {key: figure_names(attack)[key] for key in ("clean", strongest(attack))}
     scores: dict[str, dict[int, Figures]] = defaultdict(dict)
     for update in updates:
         for row in (row for row in update["classes"] if row["after"]):
             scores[str(row["class"])][update["version"]] = row["after"]
-    weakest = sorted(scores, key=lambda name: [*scores[name].values()][-1]["pgd20"])[:_MOST_CURVES]
+    weakest = sorted(scores, key=lambda name: [*scores[name].values()][-1][strongest(attack)])[
+        :_MOST_CURVES
+    ]
     shown = [("all classes", {update["version"]: update["all"] for update in updates})]
     shown += [(name, each) for name, each in scores.items() if name in weakest]
     curves = [
-        Curve(name, list(each), {key: [s[key] for s in each.values()] for key in FIGURE_NAMES})
+        Curve(name, list(each), {key: [s[key] for s in each.values()] for key in names})
         for name, each in shown
     ]
     which = "each class" if len(scores) == len(weakest) else f"the {len(weakest)} weakest classes"
     title = f"Class-incremental accuracy of {which}, version by version"
-    panels = {key: (name, "Class-incremental accuracy, %") for key, name in FIGURE_NAMES.items()}
-    return [_plot("history", title, conditions, "Version", curves, panels=panels)]
+    panels = {key: (name, "Class-incremental accuracy, %") for key, name in names.items()}
+    return [_plot("history", title, measured, "Version", curves, panels=panels)]
 
 
-def comparison_plots(summary: Figures, conditions: str) -> list[Plot]:
+def comparison_plots(summary: Figures, measured: str) -> list[Plot]:
     rows = summary["rows"]
     plots = [
-        _against(setting, rows, conditions)
+        _against(setting, rows, measured)
         for setting, values in summary["axes"].items()
         if all(isinstance(value, int | float) for value in values)
     ]
@@ -107,7 +138,11 @@ def comparison_plots(summary: Figures, conditions: str) -> list[Plot]:
         ]
         plots.append(
             _plot(
-                name, f"{title}, mean over seeds", conditions + _OWN_SHARE, "Tasks learned", curves
+                name,
+                f"{title}, mean over seeds",
+                conditions(*rows) + _OWN_SHARE,
+                "Tasks learned",
+                curves,
             )
         )
     return plots
@@ -117,8 +152,8 @@ def _robust(scores: Figures, task: int | None) -> float:
     return (scores["all"] if task is None else scores["tasks"][task])["pgd20"]
 
 
-def _against(setting: str, rows: Sequence[Figures], conditions: str) -> Plot:
-    groups = defaultdict(list)
+def _against(setting: str, rows: Sequence[Figures], measured: str) -> Plot:
+    groups, attack = defaultdict(list), final_attack(*rows)
     for row in sorted(rows, key=lambda row: row["settings"][setting]):
         others = {name: value for name, value in row["settings"].items() if name != setting}
         groups[label(others) or "mean"].append(row)
@@ -127,7 +162,10 @@ def _against(setting: str, rows: Sequence[Figures], conditions: str) -> Plot:
             name,
             [row["settings"][setting] for row in group],
             *(
-                {p: [row[p]["pgd20"][part] or 0.0 for row in group] for p in PROTOCOL_NAMES}
+                {
+                    p: [row[p][strongest(attack)][part] or 0.0 for row in group]
+                    for p in PROTOCOL_NAMES
+                }
                 for part in ("mean", "sd")
             ),
         )
@@ -136,28 +174,37 @@ def _against(setting: str, rows: Sequence[Figures], conditions: str) -> Plot:
     title = f"Final robust accuracy against {setting}: the mean ± one standard deviation over seeds"
     x_label = "Images remembered for each class" if setting == "memory" else setting
     ticks = {x: value_text(setting, x) for curve in curves for x in curve.x}
-    return _plot(f"against-{setting.replace('_', '-')}", title, conditions, x_label, curves, ticks)
+    name = f"against-{setting.replace('_', '-')}"
+    return _plot(name, title, measured, x_label, curves, ticks, _protocol_panels(attack))
+
+
+def _protocol_panels(attack: str) -> dict[str, tuple[str, str]]:
+    y_label = f"Accuracy under {attack_text(attack)}, %"
+    return {protocol: (name.capitalize(), y_label) for protocol, name in PROTOCOL_NAMES.items()}
 
 
 def _plot(
     name: str,
     title: str,
-    conditions: str,
+    measured: str,
     x_label: str,
     curves: Sequence[Curve],
     ticks: dict[float, str] | None = None,
-    panels: dict[str, tuple[str, str]] = _PROTOCOL_PANELS,
+    panels: dict[str, tuple[str, str]] | None = None,
 ) -> Plot:
     """`panels` has each one's title and y label, under its key in the curves."""
+    panels = panels or _protocol_panels("pgd20")
     with _figure(legend_rows=-(-len(curves) // 3)) as figure:
-        for axes, panel in zip(figure.subplots(1, 2), panels, strict=True):
+        for axes, panel in zip(
+            figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
+        ):
             for index, curve in enumerate(curves):
                 _draw(axes, curve, panel, index)
             axes.set(title=panels[panel][0], xlabel=x_label, ylabel=panels[panel][1])
             _mark(axes, ticks)
         names = [printable(curve.name) for curve in curves]
         figure.legend(axes.lines, names, loc="outside lower center", ncols=3, frameon=False)
-        figure.suptitle(conditions, fontsize="small")
+        figure.suptitle(measured, fontsize="small")
         svg, pdf = io.BytesIO(), io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None})
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
@@ -182,7 +229,7 @@ def _draw(axes: Axes, curve: Curve, panel: str, index: int) -> None:
 
 def _mark(axes: Axes, ticks: dict[float, str] | None) -> None:
     if not ticks:
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=ticks is None, min_n_ticks=1))
         return
     if 0 < min(ticks) * _LOG_SCALE_RATIO <= max(ticks):
         axes.set_xscale("log")

@@ -9,10 +9,13 @@ from derpll.reporting.wording import (
     METRIC_NAMES,
     PROTOCOL_NAMES,
     Figures,
+    all_conditions,
+    attack_text,
     conditions,
-    eps_text,
+    estimate_text,
     interval_text,
     pair,
+    threat_text,
 )
 
 _CHOICES = {"class_incremental": "all classes so far", "task_aware": "the task's own classes"}
@@ -20,7 +23,8 @@ _MOST_TASK_COLUMNS = 10
 
 
 def results_text(results: Figures) -> str:
-    heading = f"{run_heading(results)}\nAccuracy in percent, clean/{run_conditions(results)}"
+    measured = conditions(final_measurement(results))
+    heading = f"{run_heading(results)}\nAccuracy in percent, clean/{measured}"
     tables = [table.text() for table in run_tables(results)]
     return printable("\n\n".join([heading, "\n".join(task_lines(results)), *tables]))
 
@@ -31,7 +35,11 @@ def run_heading(results: Figures) -> str:
 
 
 def run_conditions(results: Figures) -> str:
-    return conditions(results["final"]["class_incremental"] | {"split": results["split"]})
+    return all_conditions(final_measurement(results))
+
+
+def final_measurement(results: Figures) -> Figures:
+    return results["final"]["class_incremental"] | {"split": results["split"]}
 
 
 def task_lines(results: Figures) -> list[str]:
@@ -48,16 +56,16 @@ def run_tables(results: Figures) -> list[Table]:
         summary = _summary(results["final"][protocol])
         tables.append(Table(f"{name}-matrix", title, matrix(results["stages"], protocol)))
         tables.append(Table(f"{name}-summary", f"{name.capitalize()}, in summary", summary))
-    return tables
+    return [*tables, _robust(results)]
 
 
-def stage_line(stage: Figures, eps: float) -> str:
+def stage_line(stage: Figures, threat: Figures) -> str:
     scores = ", ".join(
         f"{name} {pair(stage[protocol]['all'])}" for protocol, name in PROTOCOL_NAMES.items()
     )
     return (
         f"After task {stage['tasks_learned']}: {scores} "
-        f"(clean/PGD-20, ε = {eps_text(eps)}, {stage['task_aware']['all']['images']:,} images)"
+        f"(clean/PGD-20, {threat_text(threat)}, {stage['task_aware']['all']['images']:,} images)"
     )
 
 
@@ -71,6 +79,18 @@ def matrix(stages: Sequence[Figures], protocol: str) -> list[list[str]]:
         cells = cells + ["-"] * (count - len(cells)) if fits else [cells[0], cells[-1]]
         rows.append([str(stage["tasks_learned"]), *cells, pair(stage[protocol]["all"])])
     return rows
+
+
+def _robust(results: Figures) -> Table:
+    rows = [["Protocol", "Images", "Robust (95% interval)"]]
+    for protocol, name in PROTOCOL_NAMES.items():
+        final = results["final"][protocol]
+        rows.append(
+            [name.capitalize(), f"{final['robust_images']:,}", estimate_text(final, "robust")]
+        )
+    attack = attack_text(final["robust_attack"])
+    title = f"Final robust accuracy, under {attack} at {threat_text(final)}"
+    return Table("robust", title, rows)
 
 
 def _summary(final: Figures) -> list[list[str]]:

@@ -1,6 +1,7 @@
 """results.csv: one figure a row, each with its protocol, attack, ε and number of images."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from derpll.reporting.tables import csv_text
@@ -10,7 +11,7 @@ _RUN_COLUMNS = ("dataset", "method", "selector", "seed")
 _COLUMNS = (
     *_RUN_COLUMNS,
     *("split", "protocol", "measure", "after_task", "task", "classes", "images"),
-    *("attack", "eps", "percent", "low", "high"),
+    *("attack", "eps", "percent", "low", "high", "norm"),
 )
 
 
@@ -18,11 +19,23 @@ def results_csv(results: Figures) -> bytes:
     config = results["config"]
     run = [*(config[name] for name in _RUN_COLUMNS), results["split"]]
     rows = (
-        [*run, *about, attack, eps, figures[key], *figures[f"{key}_interval"]]
-        for about, figures in _measurements(results)
-        for key, attack, eps in (("clean", "none", 0), ("pgd20", "pgd20", config["eps"]))
+        [*run, *about, attack, eps, figures[key], *figures[f"{key}_interval"], config["norm"]]
+        for about, figures, key, attack in chain(_under_pgd(results), _under_final_attack(results))
+        for eps in [0 if attack == "none" else config["eps"]]
     )
     return csv_text([_COLUMNS, *rows]).encode(errors="replace")
+
+
+def _under_pgd(results: Figures) -> Iterator[tuple[Sequence[Any], Figures, str, str]]:
+    for about, figures in _measurements(results):
+        yield about, figures, "clean", "none"
+        yield about, figures, "pgd20", "pgd20"
+
+
+def _under_final_attack(results: Figures) -> Iterator[tuple[Sequence[Any], Figures, str, str]]:
+    for protocol, final in results["final"].items():
+        about = (protocol, "robust", len(results["tasks"]), "all", "", final["robust_images"])
+        yield about, final, "robust", final["robust_attack"]
 
 
 def _measurements(results: Figures) -> Iterator[tuple[Sequence[Any], Figures]]:

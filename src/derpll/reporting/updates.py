@@ -1,18 +1,18 @@
-"""What `learn`, `evaluate` and `info` print, and the tables of a model's history."""
+"""What `learn` and `info` print, and the tables of a model's history."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from derpll.errors import printable, some
 from derpll.reporting.tables import Table
 from derpll.reporting.wording import (
-    FIGURE_NAMES,
-    PROTOCOL_NAMES,
     Figures,
-    conditions,
-    eps_text,
+    attack_text,
+    count_text,
+    estimate_text,
+    figure_names,
     interval_text,
-    pair,
+    strongest,
+    threat_text,
 )
 
 
@@ -41,29 +41,32 @@ def update_table(update: Figures) -> Table:
         for row in update["classes"]
     ]
     pooled = [("All old classes", old)] if old else []
-    header = [f"{figure} {moment}" for figure in FIGURE_NAMES.values() for moment in moments]
-    rows = [["Class", "Trained on", "Held out", *(header if old else FIGURE_NAMES.values())]]
+    names = figure_names(update["attack"])
+    shown = {key: names[key] for key in ("clean", strongest(update["attack"]))}
+    header = [f"{figure} {moment}" for figure in shown.values() for moment in moments]
+    rows = [["Class", "Trained on", "Held out", *(header if old else shown.values())]]
     for name, row in (*named, *pooled, ("All classes", {"after": update["all"]})):
-        cells = [_estimate(row.get(moment), key) for key in FIGURE_NAMES for moment in moments]
+        cells = [estimate_text(row.get(moment), key) for key in shown for moment in moments]
         trained = f"{row['trained']:,}" if "trained" in row else ""
-        rows.append([name, trained, _count(row["after"]), *cells])
+        rows.append([name, trained, count_text(row["after"]), *cells])
     title = (
-        f"Class-incremental accuracy in percent (95% interval), clean and under {_under(update)}"
+        f"Class-incremental accuracy in percent (95% interval), clean and under {_under(update)}, "
+        f"on {count_text(update['all'])} held-out images"
     )
     return Table(f"version-{update['version']}", title, rows)
 
 
 def drop_sentence(update: Figures) -> str:
-    old = update["old_classes"]
+    old, robust = update["old_classes"], strongest(update["attack"])
 
     def points(key: str) -> str:
         return f"{old[key]:z.1f} ({interval_text(old[f'{key}_interval'])})"
 
     gain = " A drop below 0 is a gain." if min(old["drop"], old["forgotten"]) < 0 else ""
     return (
-        f"On the old classes' {old['after']['images']:,} held-out images, class-incremental PGD-20 "
-        f"accuracy at ε = {eps_text(update['eps'])} went from {old['before']['pgd20']:.1f} to "
-        f"{old['after']['pgd20']:.1f}.\nThe drop in points, with its paired 95% interval, is "
+        f"On the old classes' {old['after']['images']:,} held-out images, class-incremental "
+        f"accuracy under {_under(update)} went from {old['before'][robust]:.1f} to "
+        f"{old['after'][robust]:.1f}.\nThe drop in points, with its paired 95% interval, is "
         f"{points('drop')}: {points('forgotten')} forgotten among the old classes, and "
         f"{points('taken_by_new_classes')} taken by the new ones.{gain}"
     )
@@ -83,26 +86,6 @@ def refusal(update: Figures) -> str:
     )
 
 
-def scores_text(scores: Figures) -> str:
-    def table(title: str, heading: str, named: Sequence[tuple[str, Figures | None]]) -> str:
-        rows = [
-            [name, _count(score), *(_estimate(score, key) for key in FIGURE_NAMES)]
-            for name, score in named
-        ]
-        return Table("", title, [[heading, "Images", *FIGURE_NAMES.values()], *rows]).text()
-
-    measured = conditions(scores["class_incremental"] | {k: scores[k] for k in ("eps", "split")})
-    classes = [(str(row["class"]), row["class_incremental"]) for row in scores["classes"]]
-    protocols = [(name.capitalize(), scores[key]) for key, name in PROTOCOL_NAMES.items()]
-    title = f"Version {scores['version']}: accuracy in percent (95% interval), clean and under"
-    return "\n\n".join(
-        [
-            table(f"{title} {measured}", "Protocol", protocols),
-            table("Class-incremental, for each class", "Class", classes),
-        ]
-    )
-
-
 def info_text(info: Figures) -> str:
     parts = [model_heading(info), images_table(info).text(), versions_table(info).text()]
     if files := info["unlisted_files"]:
@@ -118,7 +101,7 @@ def model_heading(info: Figures) -> str:
     return (
         f"Version {info['version']} is in use: {len(info['classes']):,} classes, backbone "
         f"{recipe['backbone']}, images of {' x '.join(map(str, info['image_shape']))}, "
-        f"L∞ ε = {eps_text(recipe['eps'])}."
+        f"{threat_text(recipe)}."
     )
 
 
@@ -137,27 +120,35 @@ def images_table(info: Figures) -> Table:
 
 
 def versions_table(info: Figures) -> Table:
-    rows = [["Version", "Date (UTC)", "State", "Classes", "Held out", "Clean/PGD-20"]]
+    rows = [["Version", "Date (UTC)", "State", "Classes", "Held out", "Clean/robust", "Attack"]]
     for version in info["versions"]:
         state = "kept" if version["kept"] else "deleted"
-        score = (version["update"] or {}).get("all")
+        score, figures = (update := version["update"] or {}).get("all"), ["-", "-"]
+        if score:
+            robust = strongest(update["attack"])
+            figures = [
+                f"{score['clean']:.1f}/{score[robust]:.1f}",
+                figure_names(update["attack"])[robust],
+            ]
         rows.append(
             [
                 str(version["version"]),
                 (version["date"] or "-")[:16].replace("T", " "),
                 "in use" if version["version"] == info["version"] else state,
                 f"{version['classes']:,}",
-                _count(score),
-                pair(score) if score else "-",
+                count_text(score),
+                *figures,
             ]
         )
-    eps = eps_text(info["recipe"]["eps"])
-    title = f"Versions, with their class-incremental accuracy when they were made (L∞ ε = {eps})"
+    threat = threat_text(info["recipe"])
+    title = f"Versions, with their class-incremental accuracy when they were made ({threat})"
     return Table("versions", title, rows, labels=3)
 
 
 def history_conditions(info: Figures) -> str:
-    return f"PGD-20 at L∞ ε = {eps_text(info['recipe']['eps'])}, on each version's held-out images"
+    attacks = dict.fromkeys(attack_text(update["attack"]) for update in scored_updates(info))
+    under = f"{' or '.join(attacks) or 'attack'} at {threat_text(info['recipe'])}"
+    return f"{under}, on each version's held-out images"
 
 
 def history_notes(info: Figures) -> list[str]:
@@ -179,15 +170,4 @@ def scored_updates(info: Figures) -> list[Figures]:
 
 
 def _under(update: Figures) -> str:
-    return conditions(update["all"] | {"eps": update["eps"], "split": "held-out"})
-
-
-def _count(score: Figures | None) -> str:
-    return f"{score['images'] if score else 0:,}"
-
-
-def _estimate(score: Figures | None, key: str) -> str:
-    if score is None:
-        return "-"
-    low, high = score[f"{key}_interval"]
-    return f"{score[key]:.1f} ({low:.0f}–{high:.0f})"
+    return f"{attack_text(update['attack'])} at {threat_text(update)}"

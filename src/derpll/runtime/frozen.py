@@ -1,11 +1,17 @@
 """A copy of a model that only answers and passes gradients to its input."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from copy import deepcopy
 from itertools import chain, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+Pair = tuple[str, str]
+"""The paths of a convolution and of the batch norm that takes its output."""
 
 
 class FrozenCopy:
@@ -15,19 +21,26 @@ class FrozenCopy:
     not at every pass. Images go in and logits come out in fp32.
     """
 
-    def __init__(self, source: nn.Module, dtype: torch.dtype, layout: torch.memory_format) -> None:
+    def __init__(
+        self,
+        source: nn.Module,
+        dtype: torch.dtype,
+        layout: torch.memory_format,
+        pairs: Sequence[Pair] | None = None,
+    ) -> None:
+        """`pairs` are those to fold. Default: the ones that a `Sequential` makes certain."""
         self._dtype = dtype
         self._copy = deepcopy(source).eval().requires_grad_(False)
         self._copy.to(memory_format=layout)
         self._folds: list[tuple[nn.Conv2d, nn.Conv2d, nn.BatchNorm2d]] = []
         if dtype != torch.float32:
-            for path, conv_name, norm_name in _foldable_pairs(source):
-                original, copy = source.get_submodule(path), self._copy.get_submodule(path)
-                folded = getattr(copy, conv_name)
+            copies = dict(self._copy.named_modules())
+            for pair in _sequential_pairs(source) if pairs is None else pairs:
+                folded = copies[pair[0]]
                 folded.bias = nn.Parameter(folded.weight.new_empty(folded.out_channels), False)
-                setattr(copy, norm_name, nn.Identity())
-                conv, norm = getattr(original, conv_name), getattr(original, norm_name)
-                self._folds.append((folded.to(dtype), conv, norm))
+                self._copy.set_submodule(pair[1], nn.Identity())
+                conv, norm = map(source.get_submodule, pair)
+                self._folds.append((folded.to(dtype), conv, norm))  # type: ignore[arg-type]
         sources = dict(_tensors(source))
         refolded = {tensor for folded, _, _ in self._folds for tensor in folded.parameters()}
         self._mirrored = [
@@ -46,7 +59,12 @@ class FrozenCopy:
 
     def __call__(self, images: Tensor) -> Tensor:
         with precision(images.device, self._dtype):
-            return self._copy(images).float()
+            return logits_of(self._copy(images))
+
+
+def logits_of(output: Any) -> Tensor:
+    """In fp32. Hugging Face's classifiers return them as an attribute."""
+    return getattr(output, "logits", output).float()
 
 
 def precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -66,14 +84,37 @@ def _fold(conv: nn.Conv2d, norm: nn.BatchNorm2d, into: nn.Conv2d) -> None:
     torch.addcmul(norm.bias, offset, scale, out=into.bias)
 
 
-def _foldable_pairs(model: nn.Module) -> Iterator[tuple[str, str, str]]:
-    """Each plain `Sequential`'s path, with the names of a convolution and the norm after it."""
+def observed_pairs(model: nn.Module, images: Tensor) -> list[Pair]:
+    """The pairs that a pass shows. The output may be used elsewhere too, so check the copy."""
+    calls: list[tuple[str, nn.Module, Any, Any]] = []
+    with ExitStack() as hooks, torch.no_grad():
+        for path, layer in model.named_modules():
+            if type(layer) in (nn.Conv2d, nn.BatchNorm2d):
+                hook = layer.register_forward_hook(lambda *call, at=path: calls.append((at, *call)))
+                hooks.enter_context(hook)
+        model(images)
+    uses = Counter(path for path, *_ in calls)
+    return [
+        (conv_path, norm_path)
+        for (conv_path, conv, _, made), (norm_path, norm, taken, _) in pairwise(calls)
+        if _can_fold(conv, norm) and uses[conv_path] == uses[norm_path] == 1
+        if any(each is made for each in taken)
+    ]
+
+
+def _sequential_pairs(model: nn.Module) -> Iterator[Pair]:
     for path, module in model.named_modules():
         if type(module) is nn.Sequential:
+            prefix = f"{path}." if path else ""
             for (conv_name, conv), (norm_name, norm) in pairwise(module.named_children()):
-                is_pair = type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d
-                if is_pair and norm.affine and norm.track_running_stats:
-                    yield path, conv_name, norm_name
+                if _can_fold(conv, norm):
+                    yield prefix + conv_name, prefix + norm_name
+
+
+def _can_fold(conv: nn.Module, norm: nn.Module) -> bool:
+    if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+        return norm.affine and norm.track_running_stats
+    return False
 
 
 def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -19,6 +19,7 @@ from derpll.selection.registry import choose_from
 _OPTIONS = (
     "seed",
     "eps",
+    "norm",
     "attack_steps",
     "augment",
     *(setting.name for setting in fields(Selection)),
@@ -42,8 +43,8 @@ def select(
         labels: For each image, the position of its logit, or as text its name in `model.classes`.
         per_class: How many to keep of each class. A smaller class is kept whole.
         selector: A selector's name, or your own.
-        **options: `seed`, `eps`, `attack_steps`, `augment`, and the selectors' settings, such
-            as `unroll_steps`.
+        **options: `seed`, `eps`, `norm`, `attack_steps`, `augment`, and the selectors' settings,
+            such as `unroll_steps`.
     """
     if strangers := [name for name in options if name not in _OPTIONS]:
         raise unknown("option", strangers[0], ["per_class", *_OPTIONS])

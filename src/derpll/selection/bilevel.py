@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from derpll.selection.kernel import REFERENCE_SIZE, Kernel, match_distribution
 from derpll.selection.pool import Pool
@@ -21,8 +20,7 @@ def bilevel(pool: Pool, quota: int) -> Tensor:
     R is the part of the class with the lowest adversarial loss. θ(S) is the mean of φ over S, so
     the upper loss is the squared discrepancy between S and R, and an exchange is judged exactly.
     """
-    losses = F.cross_entropy(pool.attacked().describe().logits, pool.labels, reduction="none")
-    rows = losses.argsort(stable=True)[: max(quota, math.ceil(_ROBUST_SHARE * len(pool)))]
+    rows = pool.most_robust_first()[: max(quota, math.ceil(_ROBUST_SHARE * len(pool)))]
     robust = pool.take(rows)
     forms = [robust.describe()]
     if "flip" in (pool.recipe.augment or ()):

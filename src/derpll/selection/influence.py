@@ -11,6 +11,7 @@ from derpll.selection.problem import Problem
 
 DAMPING = 0.01
 
+_ROBUST_SHARE = 0.65
 _MOST_ITERATIONS = 50
 _TOLERANCE = 1e-4
 
@@ -18,11 +19,13 @@ _TOLERANCE = 1e-4
 def influence(pool: Pool, quota: int) -> Tensor:
     """In each round, train on the images chosen so far and add those that score highest.
 
-    A random coreset stands in for the empty one of the first round. Images that the model assigns
-    to another class come last: their scores are high because they are often mislabelled.
+    A random coreset stands in for the empty one of the first round. The least robust images of
+    each class come last: a score grows with the image's own loss, so they would fill the memory.
     """
     problem, classes = Problem(pool), pool.classes()
-    doubtful = pool.describe().logits.argmax(1) != pool.labels
+    order, doubtful = pool.most_robust_first(), torch.zeros(len(pool), dtype=torch.bool)
+    for rows in classes:
+        doubtful[order[torch.isin(order, rows)][math.ceil(_ROBUST_SHARE * len(rows)) :]] = True
     coreset = each_class(random)(pool, quota)
     chosen = [rows[:0] for rows in classes]
     rounds = min(pool.recipe.selection_rounds, quota, max(map(len, classes)))

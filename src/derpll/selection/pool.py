@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from derpll.attacks import PGD, Threat, cross_entropy
 from derpll.config import Recipe
@@ -53,7 +54,7 @@ class Pool:
 
     def attacked(self) -> Self:
         """The pool under the training attack on its model, rounded to uint8."""
-        pgd = PGD.with_steps(Threat(self.recipe.eps), self.recipe.attack_steps)
+        pgd = PGD.with_steps(Threat(self.recipe.eps, self.recipe.norm), self.recipe.attack_steps)
         frozen, device = self.runtime.freeze(self.model), self.runtime.device
         noise = derive_generator(self.generator.initial_seed(), device=device)
         images = torch.empty_like(self.images, dtype=torch.uint8)
@@ -62,6 +63,11 @@ class Pool:
             points = pgd(loss, self.runtime.pixels(self.images[rows]), noise)
             images[rows] = points.mul(255).round().to("cpu", torch.uint8)
         return replace(self, images=images)
+
+    def most_robust_first(self) -> Tensor:
+        """The rows, by their loss under the training attack."""
+        logits = self.attacked().describe().logits
+        return F.cross_entropy(logits, self.labels, reduction="none").argsort(stable=True)
 
     @torch.no_grad()
     def describe(self) -> Description:

@@ -39,6 +39,7 @@ class ModelDirectory:
         self.path = Path(path).expanduser()
         self.model = Record(self.path / "model.json")
         self.checkpoint = Record(self.path / "checkpoint.json")
+        self.evaluations = self.path / "evaluations"
 
     @contextmanager
     def writing(self) -> Iterator[None]:

@@ -53,6 +53,10 @@ class Version:
     lesson: str | None = None
     update: dict[str, Any] | None = None
 
+    def __post_init__(self) -> None:
+        # The format lets a recipe leave the norm out.
+        self.recipe = self.recipe | {"norm": self.recipe.get("norm", "linf")}
+
     @property
     def classes(self) -> list[ClassName]:
         return [name for task in self.tasks for name in task]

@@ -54,7 +54,7 @@ def train(
         noise = derive_generator(*key, "attack", device=runtime.device)
         # At full strength from the start, an attack drives a new network to one answer for all.
         strength = min((epoch + 1) / max(recipe.ramp * epochs, 1), 1)
-        pgd = PGD.with_steps(Threat(strength * recipe.eps), recipe.attack_steps)
+        pgd = PGD.with_steps(Threat(strength * recipe.eps, recipe.norm), recipe.attack_steps)
         student = Student(partial(runtime.forward, model), frozen, pgd, noise)
         for batch in batches.epoch(*key):
             frozen.refresh()
