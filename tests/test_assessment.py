@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import blobs, labelled, linear_model, same_tensors
+from test_versions import tiny_backbone
 
 import derpll
 from derpll.cli import main
@@ -44,15 +45,17 @@ def files_in(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
-@pytest.mark.parametrize(("norm", "order", "eps"), [("linf", np.inf, 0.08), ("l2", 2, 0.8)])
+@pytest.mark.parametrize(("norm", "order", "eps"), [("linf", np.inf, 0.05), ("l2", 2, 0.5)])
 def test_saved_images_are_in_the_ball_and_score_the_same_for_anyone(
     norm, order, eps, run, tmp_path
 ):
     out, model = tmp_path / "attacked", derpll.load(run)
-    figures = derpll.evaluate(run, eps=[0, eps], norm=norm, out=out, save_adversarial=True)
+    figures = derpll.evaluate(
+        run, eps=[0, 2 * eps, 3 * eps, 4 * eps], norm=norm, out=out, save_adversarial=True
+    )
     clean, labels = np.load(out / "clean.npy"), torch.tensor(np.load(out / "labels.npy"))
     assert json.loads((out / "evaluation.json").read_text())["curve"] == figures["curve"]
-    assert 0 < figures["class_incremental"]["robust"] < figures["class_incremental"]["clean"]
+    assert len({point["task_aware"]["robust"] for point in figures["curve"]}) > 2
     for point in figures["curve"]:
         for protocol in ("class_incremental", "task_aware"):
             images = np.load(out / point[protocol]["file"])
@@ -225,7 +228,7 @@ def test_a_model_keeps_its_norm_and_gates_on_the_strong_attack(tmp_path):
 
 def test_a_directory_from_before_norms_and_strong_attacks_is_scored_and_reported(tmp_path):
     model = shutil.copytree(Path(__file__).parent / "formats" / "1", tmp_path / "model")
-    assert derpll.evaluate(model)["norm"] == "linf"
+    assert derpll.evaluate(model, backbone=tiny_backbone)["norm"] == "linf"
     assert "under PGD-20 at L∞" in derpll.report(model).read_text()
-    derpll.learn(model, *labelled(gnu=10), epochs=1, quiet=True)
+    derpll.learn(model, *labelled(gnu=10), backbone=tiny_backbone, epochs=1, quiet=True)
     assert "PGD-20 or the strong attack at L∞" in derpll.report(model).read_text()
