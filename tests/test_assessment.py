@@ -49,10 +49,8 @@ def files_in(folder):
 def test_saved_images_are_in_the_ball_and_score_the_same_for_anyone(
     norm, order, eps, run, tmp_path
 ):
-    out, model = tmp_path / "attacked", derpll.load(run)
-    figures = derpll.evaluate(
-        run, eps=[0, 2 * eps, 3 * eps, 4 * eps], norm=norm, out=out, save_adversarial=True
-    )
+    out, model, radii = tmp_path / "attacked", derpll.load(run), [0, 2 * eps, 3 * eps, 4 * eps]
+    figures = derpll.evaluate(run, eps=radii, norm=norm, out=out, save_adversarial=True)
     clean, labels = np.load(out / "clean.npy"), torch.tensor(np.load(out / "labels.npy"))
     assert json.loads((out / "evaluation.json").read_text())["curve"] == figures["curve"]
     assert len({point["task_aware"]["robust"] for point in figures["curve"]}) > 2
@@ -232,3 +230,10 @@ def test_a_directory_from_before_norms_and_strong_attacks_is_scored_and_reported
     assert "under PGD-20 at L∞" in derpll.report(model).read_text()
     derpll.learn(model, *labelled(gnu=10), backbone=tiny_backbone, epochs=1, quiet=True)
     assert "PGD-20 or the strong attack at L∞" in derpll.report(model).read_text()
+
+
+def test_a_kept_audit_outlives_the_same_evaluation_without_one(linear, tmp_path):
+    model, images = linear_model(linear[0]), linear[1][:40]
+    for audit in (True, False):
+        derpll.evaluate(model, images, model(images).argmax(1), subset=9, audit=audit, out=tmp_path)
+        assert json.loads((tmp_path / "evaluation.json").read_text())["audit"]["images"] == 9

@@ -146,6 +146,7 @@ def test_arrays_bytes_and_class_names_score_like_tensors(trained, unseen):
         ({"eps": [0.01, 8]}, "8/255"),
         ({"eps": "1/255,1/255"}, "twice"),
         ({"eps": []}, "0 values"),
+        ({"norm": "l2", "eps": 128}, "Did you mean 128/255"),
         ({"norm": "l1"}, "'linf' or 'l2'"),
         ({"attack": "fgsm"}, "'pgd', 'strong' or 'autoattack'"),
         ({"subset": 0}, "subset cannot be 0"),

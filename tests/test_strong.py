@@ -39,6 +39,7 @@ def test_a_linear_model_scores_its_closed_form(class_count, norm, eps):
     assert 0.05 < score.robust == exactly_robust(weights, images, labels, eps, norm) < 0.9
     assert (score.attack, score.norm) == ("strong", norm)
     assert score.robust <= score.pgd20
+    assert score.cautions == []
 
 
 @pytest.mark.parametrize(
@@ -67,6 +68,14 @@ def test_a_model_without_gradients_is_attacked_without_them(norm):
     score = derpll.evaluate(model, images, labels, eps=eps, norm=norm)
     assert score.robust <= exactly_robust(weights, images, labels, eps, norm) + 0.1
     assert score.robust < score.pgd20 - 0.2
+    assert "no gradient" in score.cautions[0]
+
+
+def test_rounding_the_input_does_not_raise_the_figure(trained, unseen):
+    images, labels = unseen[0][:64], unseen[1][:64]
+    rounding = Wrapped(trained.model, before=lambda x: torch.round(255 * x) / 255)
+    plain, masked = (derpll.evaluate(model, images, labels) for model in (trained.model, rounding))
+    assert masked.robust == plain.robust < masked.pgd20
 
 
 def test_a_list_of_radii_gives_each_its_figure_in_the_order_given():

@@ -9,6 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from derpll.attacks import Threat
 from derpll.config import Recipe
 from derpll.config.plugins import find
 from derpll.data import ClassName, ImageSet
@@ -57,6 +58,7 @@ class Learner:
         `reserved` says, for each logit, how much of its class's memory is taken by other images.
         """
         method = find_method(self.recipe.method)
+        Threat(self.recipe.eps, self.recipe.norm).check_against(task.image_shape)
         classes = self.classes_after(task)
         index, known = len(self.model.tasks), len(self.model.classes)
         with self.runtime.isolated():

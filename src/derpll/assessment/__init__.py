@@ -37,6 +37,10 @@ def evaluate(model: Any, images: Any = None, labels: Any = None, **options: Any)
     """
     if isinstance(model, str | os.PathLike):
         return evaluate_directory(model, images, labels, **options)
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"The model is a {type(model).__name__}. Give an nn.Module or a directory."
+        )
     if images is None or labels is None:
         raise InputError("Give images and labels with a network, or give the model's directory.")
     return evaluate_network(model, images, labels, **options)

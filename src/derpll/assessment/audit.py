@@ -13,15 +13,15 @@ from torch.nn import functional as F
 from derpll.attacks import PGD, Threat, cross_entropy
 from derpll.config import Recipe
 from derpll.data import ImageSet
-from derpll.evaluation import Judge, stratified
+from derpll.evaluation import Judge, Subject, stratified
 from derpll.evaluation.cascade import PAPER_STEPS, black_box, is_flat, pgd, targeted
-from derpll.evaluation.siege import Siege
+from derpll.evaluation.siege import Siege, lead
 from derpll.evaluation.subject import Network
 from derpll.events import Progressed
 from derpll.learner import Learner
 from derpll.runtime import derive_generator, images_per_pass
 
-_AUDITED_IMAGES = 256
+_GLANCED_IMAGES, _AUDITED_IMAGES = 16, 256
 # A sound model shows each sign on a stray image or two.
 _FEWEST_IMAGES, _LEAST_SHARE = 3, 0.02
 _ROUNDING = 1e-4
@@ -39,11 +39,27 @@ _SURROGATE = Recipe(
 )
 
 
-def audit(judge: Judge, images: ImageSet, threat: Threat) -> dict[str, Any]:
-    """For each check, on how many images it showed its sign, of those on which it could."""
+def cautions(subject: Subject, images: ImageSet) -> list[str]:
+    """The two signs that are cheap enough to look for in every evaluation."""
+    rows = stratified(_GLANCED_IMAGES, 0, images.labels)
+    pixels, labels = subject.runtime.pixels(images.images[rows]), images.labels[rows]
+    siege = Siege(subject, pixels, labels.to(pixels.device), torch.Generator())
+    signs = {
+        "The model's outputs are random": _is_random(siege),
+        "The model has no gradient at some images": is_flat(siege, siege.standing_rows(), lead),
+    }
+    remedy = "so the figures may be too high. The audit looks further."
+    return [f"{text}, {remedy}" for text, shown in signs.items() if shown.any()]
+
+
+def audit(judge: Judge, images: ImageSet, threat: Threat, others: ImageSet) -> dict[str, Any]:
+    """For each check, on how many `images` it showed its sign, of those on which it could.
+
+    The network that attacks are transferred from learns from `others`.
+    """
     subject, runtime = judge.subject, judge.subject.runtime
     audited = stratified(_AUDITED_IMAGES, judge.seed, images.labels)
-    surrogate = _surrogate(judge, images)
+    surrogate = _surrogate(judge, others)
     shown: Counter[str] = Counter()
     tried: Counter[str] = Counter()
     batches = audited.split(images_per_pass(images.images.shape, runtime.device))
@@ -64,15 +80,13 @@ def audit(judge: Judge, images: ImageSet, threat: Threat) -> dict[str, Any]:
 
 
 def _signs(clean: Siege, threat: Threat, surrogate: Network) -> Iterator[tuple[str, Tensor]]:
-    with torch.no_grad():
-        first, second = (clean.subject.decide(clean.images) for _ in range(2))
-    yield "random_outputs", (first - second).norm(dim=1) > _ROUNDING * first.norm(dim=1)
+    yield "random_outputs", _is_random(clean)
 
     right = clean.standing_rows()
     yield "zero_gradients", is_flat(clean, right, partial(F.cross_entropy, reduction="none"))
 
     huge = clean.fork()
-    pgd(huge, threat.unbounded(clean.images.shape[1:]))
+    pgd(huge, Threat(1.0))
     yield "accuracy_at_huge_eps", huge.standing[right]
 
     white_box = clean.fork()
@@ -88,6 +102,12 @@ def _signs(clean: Siege, threat: Threat, surrogate: Network) -> Iterator[tuple[s
     yield "black_box_beats_white_box", ~white_box.standing[rows]
 
 
+@torch.no_grad()
+def _is_random(siege: Siege) -> Tensor:
+    first, second = (siege.subject.decide(siege.images) for _ in range(2))
+    return (first - second).norm(dim=1) > _ROUNDING * first.norm(dim=1)
+
+
 def _falls(siege: Siege, attack: PGD, network: Network) -> Tensor:
     """Which standing images fall to `attack` on `network`, from the clean image."""
     rows = siege.standing_rows()
@@ -98,7 +118,7 @@ def _falls(siege: Siege, attack: PGD, network: Network) -> Tensor:
 
 
 def _surrogate(judge: Judge, images: ImageSet) -> Network:
-    """A small, smooth network that has learned the same images, and never seen the model."""
+    """A small, smooth network that has learned the same classes, and never seen the model."""
     taught = images.take(stratified(_SURROGATE_IMAGES, judge.seed, images.labels))
     recipe, runtime = replace(_SURROGATE, seed=judge.seed), judge.subject.runtime
     learner = Learner.create(taught.image_shape, recipe, runtime)

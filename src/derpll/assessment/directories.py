@@ -43,6 +43,7 @@ def evaluate_directory(
         request = Request.of(Threat(recipe["eps"], recipe["norm"]), recipe["seed"], **options)
         model = history.model(given_backbone(backbone))
         is_run = images is None and history.in_use == 1 and (stored.path / "results.json").exists()
+        doubts: list[str] = []
         if is_run:
             split, scored = _scored_by_run(history, data_dir, listen)
         elif data_dir is not None:
@@ -50,12 +51,12 @@ def evaluate_directory(
         elif images is None:
             split, scored = "held-out", _held_out(history)
         else:
-            split, scored = _read(history, images, labels, skip_unreadable, listen)
+            split, scored, doubts = _read(history, images, labels, skip_unreadable, listen)
         subject = Subject.of(model, runtime, scored.images)
         sitting = Sitting(
             request, model, subject, model.tasks, PROTOCOLS, listen, stored.evaluations
         )
-        return sitting.assess(scored, {"version": history.in_use, "split": split}).figures
+        return sitting.assess(scored, {"version": history.in_use, "split": split}, doubts).figures
 
 
 def _scored_by_run(
@@ -95,7 +96,7 @@ def _held_out(history: History) -> ImageSet:
 
 def _read(
     history: History, images: Any, labels: Any, skip_unreadable: bool, listen: Listener
-) -> tuple[str, ImageSet]:
+) -> tuple[str, ImageSet, list[str]]:
     classes = history.current.classes
     splits = list_images(images, labels, classes, listen)
     split = next(name for name in ("test", "val", "train") if name in splits)
@@ -110,8 +111,10 @@ def _read(
         )
     if strangers:
         listen(Notice(f"Leaving out {some(strangers)}, which the model has not learned."))
-    if seen := int(torch.isin(found.keys, keys_of(history.memory.images)).sum()):
-        listen(
-            Notice(f"The model trained on at least {seen:,} of these images, which flatters it.")
-        )
-    return "given" if split == "train" else split, found.images.only(classes)
+    seen = int(torch.isin(found.keys, keys_of(history.memory.images)).sum())
+    doubts = [f"The model trained on at least {seen:,} of these images, which flatters it."]
+    return (
+        "given" if split == "train" else split,
+        found.images.only(classes),
+        doubts if seen else [],
+    )

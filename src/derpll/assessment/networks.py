@@ -43,6 +43,7 @@ class Score:
     pgd20: float
     members: list[str]
     worst_class: ClassName
+    cautions: list[str]
     findings: list[str] | None
     classes: dict[ClassName, tuple[float, float]] = field(repr=False, hash=False)
     destinations: dict[tuple[ClassName, ClassName], int] = field(repr=False, hash=False)
@@ -114,6 +115,7 @@ def _score(outcome: Outcome, given: ImageSet, index: int) -> Score:
         pgd20=pgd20.value,
         members=figures[protocol]["members"],
         worst_class=min(classes, key=lambda name: classes[name][1]),
+        cautions=figures["cautions"],
         findings=figures["audit"] and figures["audit"]["findings"],
         classes=classes,
         destinations={

@@ -33,7 +33,7 @@ class Request:
     def of(cls, usual: Threat, usual_seed: int, **options: Any) -> Self:
         """The `usual` values are the model's own. An option that is None is not given."""
         if strangers := options.keys() - set(_OPTIONS):
-            raise unknown("option", min(strangers), _OPTIONS)
+            raise unknown("option", min(strangers), (*_OPTIONS, "precision", "quiet"))
         given = {name: value for name, value in options.items() if value is not None}
         norm = validate("norm", given.get("norm", usual.norm))
         radii = radii_of(given.get("eps", usual.eps if norm == usual.norm else USUAL_EPS[norm]))

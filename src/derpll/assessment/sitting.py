@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from derpll import __version__
-from derpll.assessment.audit import audit
+from derpll.assessment.audit import audit, cautions
 from derpll.assessment.request import Request
 from derpll.data import ImageSet
 from derpll.evaluation import Judge, Ledger, Subject, Tasks, Verdicts, stratified
@@ -40,24 +40,32 @@ class Sitting:
     listen: Listener
     home: Path | None = None
 
-    def assess(self, images: ImageSet, about: Mapping[str, Any]) -> Outcome:
+    def assess(
+        self, images: ImageSet, about: Mapping[str, Any], doubts: Sequence[str] = ()
+    ) -> Outcome:
+        """`doubts` are reasons that the caller knows for which the figures may be too high."""
         request = self.request
+        request.threats[-1].check_against(images.image_shape)
         rows = stratified(request.subset, request.seed, images.labels)
         scored = images if len(rows) == len(images) else images.take(rows)
+        doubts = [*doubts, *cautions(self.subject, scored)]
+        for doubt in doubts:
+            self.listen(Notice(doubt))
         with self._folder(scored) as folder:
             judge = Judge(
                 self.subject, request.attack, request.seed, self.listen, folder or Ledger()
             )
             if isinstance(folder, Archive):
-                folder.begin(scored, self._attacked_protocols(), request.threats)
+                folder.begin(scored, rows, self._attacked_protocols(), request.threats)
             found = judge.under(self.protocols, scored, request.threats, self.tasks)
             figures = {
                 **about,
                 "subset_of": len(images) if len(rows) < len(images) else None,
+                "cautions": doubts,
                 **self._figures(found, scored),
             }
             if request.audit:
-                figures["audit"] = audit(judge, images, request.headline)
+                figures["audit"] = audit(judge, scored, request.headline, images)
             if folder and (request.out or len(request.threats) > 1):
                 self._save(folder, figures)
         return Outcome(figures, found, rows)
@@ -84,6 +92,8 @@ class Sitting:
             "norm": request.headline.norm,
             "eps": request.headline.eps,
             "seed": request.seed,
+            "precision": self.subject.runtime.precision,
+            "versions": {"derpll": __version__, "torch": str(torch.__version__)},
             **in_detail(headline, scored.labels, scored.classes, self.tasks, request.attack),
             "curve": curve,
             "audit": None,

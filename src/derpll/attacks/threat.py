@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from derpll.errors import InputError
 
 # The most that fp32 rounding can add to a perturbation of a pixel in [0, 1].
 _ROUNDING = 2.0**-24
@@ -52,9 +53,12 @@ class Threat:
             change *= share.nan_to_num_(0.0).clamp_(max=1)
         return change.add_(images).clamp_(0, 1)
 
-    def unbounded(self, image_shape: Sequence[int]) -> Self:
-        """The threat of this norm that can reach any image from any other."""
-        return replace(self, eps=1.0 if self.norm == "linf" else math.prod(image_shape) ** 0.5)
+    def check_against(self, image_shape: Sequence[int]) -> None:
+        if self.eps >= (diagonal := math.prod(image_shape) ** 0.5):
+            raise InputError(
+                f"eps = {self.eps:g} would let an attacker redraw the whole image: black and white "
+                f"are {diagonal:.1f} apart in L2. Did you mean {self.eps:g}/255?"
+            )
 
 
 def _lengths(images: Tensor) -> Tensor:

@@ -38,7 +38,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
         command(*bound.args, **bound.kwargs)
     except UnusedCliTokensError as error:
-        _stop(f"error: {error} Each further value needs a flag before it: see --help.", _BAD_INPUT)
+        _stop(
+            f"error: {error} Each further value needs a flag before it, and a list takes commas.",
+            _BAD_INPUT,
+        )
     except (CycloptsError, InputError, TrainingDiverged) as error:
         _stop(f"error: {error}", _BAD_INPUT)
     except UpdateRefused as error:

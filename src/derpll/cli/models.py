@@ -53,7 +53,7 @@ def evaluate(
     ] = "strong",
     eps: Annotated[
         str | None,
-        Parameter(metavar="LIST", help="The attacker's radius, or several. Default: the model's."),
+        Parameter(metavar="LIST", help="The radius, or several with commas. Default: the model's."),
     ] = None,
     norm: Annotated[
         str | None, Parameter(metavar="NAME", help="linf or l2. Default: the model's.")

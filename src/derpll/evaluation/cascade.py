@@ -5,14 +5,14 @@ such differences. So scaling or shifting the logits changes nothing.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from derpll.attacks import PGD, Rows, Threat, without_gradients
+from derpll.attacks import PGD, Rows, Threat, through_steps, without_gradients
 from derpll.evaluation import autoattack
 from derpll.evaluation.siege import Siege, lead
 from derpll.evaluation.subject import Network, input_gradient
@@ -71,11 +71,20 @@ def targeted(siege: Siege, threat: Threat) -> None:
             waiting = waiting[at_once:]
 
 
-def black_box(siege: Siege, threat: Threat, rows: Tensor | None = None) -> None:
-    """PGD on estimated gradients. Default `rows`: those whose own gradient is of no use."""
-    if rows is None:
-        rows = siege.standing_rows()
-        rows = rows[is_flat(siege, rows, lead)]
+def unmasking(siege: Siege, threat: Threat) -> None:
+    """For a model without gradients: targeted runs through any rounding, then the black box."""
+    if len(_flat_rows(siege)):
+        subject, other = siege.subject, siege.fork()
+        other.subject = replace(
+            subject, decide=through_steps(subject.decide), search=through_steps(subject.search)
+        )
+        targeted(other, threat)
+        siege.follow(other)
+        black_box(siege, threat, _flat_rows(other))
+
+
+def black_box(siege: Siege, threat: Threat, rows: Tensor) -> None:
+    """PGD on estimated gradients."""
     if not len(rows):
         return
 
@@ -101,9 +110,14 @@ def is_flat(siege: Siege, rows: Tensor, loss: Callable[[Tensor, Tensor], Tensor]
     return ~gradient.nan_to_num().flatten(1).any(1)
 
 
+def _flat_rows(siege: Siege) -> Tensor:
+    rows = siege.standing_rows()
+    return rows[is_flat(siege, rows, lead)]
+
+
 AFTER_PGD: dict[str, tuple[Stage, ...]] = {
     "pgd20": (),
-    "strong": (targeted, black_box),
+    "strong": (targeted, unmasking),
     "autoattack": (autoattack.autoattack,),
 }
 
@@ -118,7 +132,7 @@ def attack_name(level: str) -> str:
 def members(attack: str, class_count: int) -> list[str]:
     if attack == "autoattack":
         return ["pgd20", *autoattack.members(class_count)]
-    return ["pgd20", *(stage.__name__.replace("_", "-") for stage in AFTER_PGD[attack])]
+    return ["pgd20", *(stage.__name__ for stage in AFTER_PGD[attack])]
 
 
 @dataclass(frozen=True)

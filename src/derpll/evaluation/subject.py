@@ -43,8 +43,14 @@ class Subject:
         model = model.module if isinstance(model, nn.DataParallel) else model
         plain = Runtime(runtime.device, torch.float32)
         probe, outputs = plain.pixels(images[:_PROBED_IMAGES]), _exact(model, runtime.device)
-        with torch.no_grad():
-            sample = outputs(probe.clone())
+        try:
+            with torch.no_grad():
+                sample = outputs(probe.clone())
+        except RuntimeError as error:
+            raise InputError(
+                f"The model fails on images of the shape {tuple(probe.shape)}: {error}. Give "
+                "images of the size that it takes."
+            ) from error
         if sample.ndim != 2 or len(sample) != len(probe):
             raise InputError(
                 f"The model answers {len(probe)} images with the shape {tuple(sample.shape)}. "

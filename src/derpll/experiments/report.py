@@ -88,22 +88,22 @@ def _sections(path: Path, backbone: str | None) -> list[Section]:
             return [
                 *history,
                 Section(title, None, {title: results}, galleries),
-                *_evaluations(path),
+                *_evaluations(path, title),
             ]
         if history:
-            return [*history, *_evaluations(path)]
+            return [*history, *_evaluations(path, title)]
         files = [path / f"{name}.json" for name in ("comparison", *EXPERIMENTS)]
         if not (summaries := [_read(file) for file in files if file.exists()]):
             raise InputError(
                 f"{path} has no results.json or comparison.json. Name the directory of a model, a "
-                "finished run or a comparison; to finish one, give its command again."
+                "finished run, comparison or evaluation; to finish one, give its command again."
             )
         return [
             _comparison(path, each["experiment"] or title, each, backbone) for each in summaries
         ]
 
 
-def _evaluations(path: Path) -> list[Section]:
+def _evaluations(path: Path, title: str) -> list[Section]:
     """Those that the directory keeps of the weights in use."""
     directory = ModelDirectory(path)
     kept = [
@@ -113,7 +113,11 @@ def _evaluations(path: Path) -> list[Section]:
         return []
     history = History.open(directory)
     in_use = weights_digest(history.weights_of(history.in_use))
-    return [Section("Evaluation", evaluation=each) for each in kept if each["weights"] == in_use]
+    return [
+        Section(f"{title}, against ε", evaluation=each)
+        for each in kept
+        if each["weights"] == in_use
+    ]
 
 
 def _comparison(path: Path, title: str, summary: dict[str, Any], backbone: str | None) -> Section:

@@ -77,13 +77,13 @@ def detail_tables(figures: Figures) -> list[Table]:
 
 
 def evaluation_notes(figures: Figures) -> list[str]:
-    notes = []
+    notes = [*figures.get("cautions", ())]
     for protocol in protocols_of(figures):
         name, own = PROTOCOL_NAMES[protocol].capitalize(), figures[protocol]
         worst, sent = own["worst_class"], own["destinations"]
         notes.append(
-            f"{name}: the worst class is {worst['class']!r}, with {estimate_text(worst, 'robust')} "
-            f"robust on {count_text(worst)} images. Attacks: {', '.join(own['members'])}."
+            f"{name}: no class is less robust than {worst['class']!r}, at "
+            f"{estimate_text(worst, 'robust')}. Attacks: {', '.join(own['members'])}."
         )
         if across := sent["to_newer_task"] + sent["to_older_task"]:
             notes.append(

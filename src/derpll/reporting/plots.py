@@ -57,12 +57,12 @@ class Plot:
 
 
 class Curve(NamedTuple):
-    """The accuracy in each panel, and how far its band reaches either way."""
+    """The accuracy in each panel, and the ends of its band at each point."""
 
     name: str
     x: Sequence[float]
     y: dict[str, list[float]]
-    band: dict[str, list[float]] | None = None
+    band: dict[str, list[list[float]]] | None = None
 
 
 def run_plots(results: Figures) -> list[Plot]:
@@ -82,7 +82,12 @@ def evaluation_plots(figures: Figures) -> list[Plot]:
         return []
     protocols, radii = protocols_of(figures), [point["eps"] for point in points]
     curves = [
-        Curve(name, radii, {p: [point[p][key] for point in points] for p in protocols})
+        Curve(
+            name,
+            radii,
+            {p: [point[p][key] for point in points] for p in protocols},
+            {p: [point[p][f"{key}_interval"] for point in points] for p in protocols},
+        )
         for key, name in figure_names(figures["attack"]).items()
         if key != "clean"
     ]
@@ -90,7 +95,17 @@ def evaluation_plots(figures: Figures) -> list[Plot]:
     measured = f"On {figures[protocols[0]]['images']:,} {figures['split']} images"
     x_label = threat_text(figures).partition(" =")[0]
     ticks = {eps: eps_text(eps) for eps in radii} if len(radii) <= _MOST_CURVES else {}
-    return [_plot("against-eps", "Accuracy against ε", measured, x_label, curves, ticks, panels)]
+    return [
+        _plot(
+            "against-eps",
+            "Accuracy against ε, with 95% intervals",
+            measured,
+            x_label,
+            curves,
+            ticks,
+            panels,
+        )
+    ]
 
 
 def history_plots(info: Figures, measured: str) -> list[Plot]:
@@ -157,25 +172,21 @@ def _against(setting: str, rows: Sequence[Figures], measured: str) -> Plot:
     for row in sorted(rows, key=lambda row: row["settings"][setting]):
         others = {name: value for name, value in row["settings"].items() if name != setting}
         groups[label(others) or "mean"].append(row)
-    curves = [
-        Curve(
-            name,
-            [row["settings"][setting] for row in group],
-            *(
-                {
-                    p: [row[p][strongest(attack)][part] or 0.0 for row in group]
-                    for p in PROTOCOL_NAMES
-                }
-                for part in ("mean", "sd")
-            ),
-        )
-        for name, group in groups.items()
-    ]
+    curves = []
+    for name, group in groups.items():
+        spreads = {p: [row[p][strongest(attack)] for row in group] for p in PROTOCOL_NAMES}
+        means = {p: [each["mean"] for each in spreads[p]] for p in spreads}
+        bands = {p: list(map(_within_a_deviation, spreads[p])) for p in spreads}
+        curves.append(Curve(name, [row["settings"][setting] for row in group], means, bands))
     title = f"Final robust accuracy against {setting}: the mean ± one standard deviation over seeds"
     x_label = "Images remembered for each class" if setting == "memory" else setting
     ticks = {x: value_text(setting, x) for curve in curves for x in curve.x}
     name = f"against-{setting.replace('_', '-')}"
     return _plot(name, title, measured, x_label, curves, ticks, _protocol_panels(attack))
+
+
+def _within_a_deviation(spread: Figures) -> list[float]:
+    return [spread["mean"] + side * (spread["sd"] or 0.0) for side in (-1, 1)]
 
 
 def _protocol_panels(attack: str) -> dict[str, tuple[str, str]]:
@@ -222,8 +233,7 @@ def _draw(axes: Axes, curve: Curve, panel: str, index: int) -> None:
     colour, dashes = f"C{index % 10}", ("-", "--", ":", "-.")[index // 10 % 4]
     axes.plot(curve.x, curve.y[panel], color=colour, linestyle=dashes)
     if curve.band:
-        points = list(zip(curve.y[panel], curve.band[panel], strict=True))
-        low, high = ([y + side * reach for y, reach in points] for side in (-1, 1))
+        low, high = zip(*curve.band[panel], strict=True)
         axes.fill_between(curve.x, low, high, color=colour, alpha=0.18, linewidth=0)
 
 

@@ -41,7 +41,10 @@ class Folder(Ledger):
         """Make the folder this evaluation's alone, unless it holds anything else."""
         marks = [path for path in (self._record.path, self.path / RESULT) if path.exists()]
         if any(read_json(mark, _ANOTHER).get("key") != self._key for mark in marks):
-            raise InputError(f"{self.path} holds another evaluation. {_ANOTHER}")
+            raise InputError(
+                f"{self.path} holds another evaluation: its model, images or settings differ. "
+                "Give the same command to continue it, or another --out."
+            )
         ours = (".", "progress.")
         if not marks and any(not path.name.startswith(ours) for path in self.path.glob("*")):
             raise InputError(f"{self.path} is not empty. {_ANOTHER}")
@@ -77,6 +80,8 @@ class Folder(Ledger):
     def save(self, result: Mapping[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         content = {"format_version": FORMAT_VERSION, "key": self._key, **result}
+        if not result["audit"] and (self.path / RESULT).exists():
+            content["audit"] = read_json(self.path / RESULT, "Delete it.")["audit"]
         replace_file(self.path / RESULT, json.dumps(content, indent=2).encode() + b"\n")
 
     def tidy(self) -> None:
@@ -102,7 +107,9 @@ class Folder(Ledger):
 class Archive(Folder):
     """Also keeps the images, as `.npy` files that are filled in place, so memory does not grow."""
 
-    def begin(self, scored: ImageSet, protocols: Sequence[str], threats: Sequence[Threat]) -> None:
+    def begin(
+        self, scored: ImageSet, rows: Tensor, protocols: Sequence[str], threats: Sequence[Threat]
+    ) -> None:
         self._shape = tuple(scored.images.shape)
         names = [file_name(protocol, threat) for protocol in protocols for threat in threats]
         if not all((self.path / name).exists() for name in names):
@@ -113,6 +120,7 @@ class Archive(Folder):
         for name in ("clean.npy", *names):
             np.lib.format.open_memmap(self.path / name, "w+", np.float32, self._shape)
         np.save(self.path / "labels.npy", scored.labels.numpy())
+        np.save(self.path / "rows.npy", rows.numpy())
         start = 0
         for piece in scored.pieces():
             pixels = piece / 255 if piece.dtype == torch.uint8 else piece.float()
