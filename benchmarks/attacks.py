@@ -1,7 +1,7 @@
 """derpll's PGD-20 beside that of torchattacks, Foolbox and ART, at equal settings, under each norm.
 
 All take 20 steps of ε/4 from a random start, on the same images: first on the given models, then
-on a linear one, whose robust accuracy is known exactly.
+on a linear one, whose robust accuracy is known exactly. It needs the `peers` extra.
 """
 
 import argparse

@@ -15,7 +15,7 @@ from pathlib import Path
 COLUMNS = [
     (protocol, figure)
     for protocol in ("class_incremental", "task_aware")
-    for figure in ("clean", "pgd20")
+    for figure in ("clean", "pgd20", "robust")
 ]
 BYTES_IN_MAXRSS = 1 if sys.platform == "darwin" else 1024
 
@@ -35,7 +35,7 @@ def measure(flags: list[str], out: Path) -> list[float]:
 
 
 def show(label: str, row: list[float]) -> None:
-    layout = "{:>6}  {:>12.1f}/{:<4.1f}  {:>5.1f}/{:<4.1f}  {:>7.0f}  {:>7.2f}"
+    layout = "{:>6}  {:>7.1f}/{:.1f}/{:.1f}  {:.1f}/{:.1f}/{:.1f}  {:>7.0f}  {:>7.2f}"
     print(layout.format(label, *row), flush=True)
 
 
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="how many, from 0 up")
     parser.add_argument("--out", type=Path, default=Path("runs/main-job"))
     arguments, flags = parser.parse_known_args()
-    print("  seed  class-incremental  task-aware  seconds  peak GB  (clean/PGD-20)")
+    print("  seed  class-incremental      task-aware  seconds  peak GB  (clean/PGD-20/robust)")
     rows = []
     for seed in range(arguments.seeds):
         rows.append(measure([*flags, f"--seed={seed}"], arguments.out / f"seed-{seed}"))

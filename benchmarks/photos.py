@@ -47,7 +47,8 @@ def main() -> int:
             times.append(time.perf_counter() - start)
             scores.append(derpll("evaluate", model, root / "test")["class_incremental"])
             figures = (
-                f"{score['clean']:.1f}/{score['pgd20']:.1f} on {score['images']} {split} images"
+                f"{score['clean']:.1f}/{score['pgd20']:.1f} (strong {score['robust']:.1f}) on "
+                f"{score['images']} {split} images"
                 for split, score in (("test", scores[-1]), ("held-out", held_out))
             )
             print(f"seed {seed}: {', '.join(figures)}, {times[-1]:.0f} s", flush=True)

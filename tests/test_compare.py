@@ -107,7 +107,7 @@ def test_differences_are_paired_by_seed_and_change_one_setting(compare):
     assert row["stages"][-1]["class_incremental"]["all"]["clean"] == pytest.approx(
         sum(replay) / 3, abs=1e-3
     )
-    assert "ε = 0 or 0.3, on 32 test images" in comparison_text(summary)
+    assert "ε = 0 or L∞ ε = 0.3, on 32 test images" in comparison_text(summary)
 
 
 @pytest.mark.parametrize(

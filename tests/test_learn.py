@@ -54,7 +54,9 @@ def test_classes_arrive_in_folders_that_are_then_deleted(tmp_path, capsys):
     ]
     assert (update["eps"], update["all"]["pgd20"], update["accepted"]) == (2 / 255, 100, True)
     assert derpll.load(directory).tasks == [[0, 1], [2]]
-    assert derpll.evaluate(directory, quiet=True)["class_incremental"] == update["all"]
+    assert (
+        derpll.evaluate(directory, quiet=True)["class_incremental"].items() >= update["all"].items()
+    )
 
 
 def test_a_class_a_hundred_times_smaller_is_learned(tmp_path):

@@ -72,6 +72,7 @@ def test_a_run_stopped_at_any_write_ends_as_if_it_never_was(
     changes, shape, stride, run_tiny, tiny, tmp_path, monkeypatch
 ):
     np.savez(tiny["dataset"], **blobs(shape=shape, test=2))
+    changes = changes | {"attack": "pgd"}
     calls = fail_at(monkeypatch, None, None)
     run_tiny(epochs=2, **changes)
     for moment in range(1, len(calls) + 1, stride):

@@ -64,7 +64,7 @@ def test_evaluate_scores_the_test_split_and_says_what_it_leaves_out(model, tmp_p
     folder(tmp_path / "set/test", start=50, ant=3, eel=4, fox=2)
     main(["evaluate", str(model), str(tmp_path / "set"), "--eps=0.4"])
     out, err = capsys.readouterr()
-    assert "ε = 102/255, on 7 test images" in out
+    assert "ε = 0.4, on 7 test images" in out
     assert "Leaving out 'fox'" in err
     scores = derpll.evaluate(model, tmp_path / "set", eps=0.4, quiet=True)
     assert (scores["class_incremental"]["clean"], scores["class_incremental"]["pgd20"]) == (100, 0)

@@ -117,9 +117,7 @@ def test_the_fixture_of_each_format_opens_whole(version, tmp_path):
     assert [answer["class"] for answer in derpll.predict(directory, images, **own)] == labels
     about = derpll.info(directory)
     assert (about["images"]["remembered"], about["images"]["held_out"]) == (12, 3)
-    assert (
-        derpll.evaluate(directory, **own)["class_incremental"]
-        == about["versions"][1]["update"]["all"]
-    )
+    score = derpll.evaluate(directory, **own)["class_incremental"]
+    assert score.items() >= about["versions"][1]["update"]["all"].items()
     assert derpll.rollback(directory)["classes"] == ["ant", "bee"]
     assert teach(directory, *labelled(dog=10), **own)["version"] == 3
