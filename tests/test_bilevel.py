@@ -121,7 +121,9 @@ def test_influence_scores_match_those_from_the_exact_inverse():
 def test_one_round_of_influence_takes_the_top_scores_of_the_images_it_trusts(monkeypatch):
     pool = toy(40, selection_rounds=1)
     monkeypatch.setattr(influence, "scores", lambda problem, coreset, rows: rows.float())
-    losses = F.cross_entropy(pool.attacked().describe().logits, pool.labels, reduction="none")
+    losses = torch.nn.functional.cross_entropy(
+        pool.attacked().describe().logits, pool.labels, reduction="none"
+    )
     trusted = (rows[losses[rows].argsort()[:13]] for rows in pool.classes())
     expected = [rows.topk(3).values.tolist() for rows in trusted]
     assert SELECTORS["influence"](pool, 3).view(2, 3).tolist() == expected

@@ -130,7 +130,7 @@ def _plain(name: str, value: Any) -> Any:
         return os.fspath(value)
     if (isinstance(value, bool) and METAVARS[name] != SWITCH) or value == "":
         raise InputError(f"{name} cannot be {value!r}. Give it a value, or leave it out.")
-    if isinstance(value, str) and name == "norm":
+    if isinstance(value, str) and name in ("norm", "attack"):
         return value.lower()
     if isinstance(value, str) and METAVARS[name] == "LIST":
         return split_commas(value)
