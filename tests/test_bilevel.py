@@ -124,7 +124,7 @@ def test_one_round_of_influence_takes_the_top_scores_of_the_images_it_trusts(mon
     losses = torch.nn.functional.cross_entropy(
         pool.attacked().describe().logits, pool.labels, reduction="none"
     )
-    trusted = (rows[losses[rows].argsort()[:13]] for rows in pool.classes())
+    trusted = (rows[losses[rows].argsort(stable=True)[:13]] for rows in pool.classes())
     expected = [rows.topk(3).values.tolist() for rows in trusted]
     assert SELECTORS["influence"](pool, 3).view(2, 3).tolist() == expected
 
