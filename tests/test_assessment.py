@@ -175,7 +175,7 @@ def test_a_run_is_scored_on_its_own_split_or_says_that_the_data_has_changed(run_
 
 
 def test_another_final_attack_trains_nothing_again(run_tiny, tiny):
-    first = run_tiny(attack="pgd", subset="all", eps=0.15)
+    first = run_tiny(attack="pgd", subset=11, eps=0.15)
     weights = derpll.load(tiny["out"]).state_dict()
     second = run_tiny(subset=11, eps=0.15)
     assert same_tensors(derpll.load(tiny["out"]).state_dict(), weights)
@@ -183,6 +183,7 @@ def test_another_final_attack_trains_nothing_again(run_tiny, tiny):
     for protocol, final in second["final"].items():
         earlier = first["final"][protocol]
         assert (earlier["robust_attack"], earlier["robust_images"]) == ("pgd20", 32)
+        assert earlier["robust"] == earlier["pgd20"]
         assert (final["robust_attack"], final["robust_images"]) == ("strong", 11)
         assert final["robust"] <= final["pgd20"] == earlier["pgd20"]
     assert second["evaluation"]["subset_of"] == 32

@@ -17,7 +17,7 @@ from derpll.data import ImageSet
 from derpll.evaluation import Judge, Ledger, Subject, Tasks, Verdicts, stratified
 from derpll.evaluation.figures import in_detail, score
 from derpll.events import Listener, Notice
-from derpll.storage.evaluations import Archive, Folder, file_name
+from derpll.storage.evaluations import Archive, Folder, bytes_of, file_name, weights_digest
 
 
 class Outcome(NamedTuple):
@@ -132,20 +132,7 @@ class Sitting:
         with torch.no_grad():
             answers = self.subject.decide(runtime.pixels(scored.images[:8])).half()
         for tensor in (answers, scored.labels):
-            digest.update(_bytes(tensor))
+            digest.update(bytes_of(tensor))
         for piece in scored.pieces():
-            digest.update(_bytes(piece))
+            digest.update(bytes_of(piece))
         return digest.hexdigest()[:16]
-
-
-def weights_digest(weights: Mapping[str, Any]) -> str:
-    digest = hashlib.sha256()
-    for _, tensor in sorted(weights.items()):
-        if isinstance(tensor, Tensor):
-            digest.update(_bytes(tensor))
-    return digest.hexdigest()[:16]
-
-
-def _bytes(tensor: Tensor) -> memoryview:
-    plain = tensor.int_repr() if tensor.is_quantized else tensor
-    return plain.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data

@@ -9,7 +9,6 @@ import torch
 from derpll.attacks import Threat
 from derpll.errors import import_extra
 from derpll.evaluation.siege import Siege
-from derpll.runtime import seeded
 
 _MOST_TARGETS = 9
 _NORMS = {"linf": "Linf", "l2": "L2"}
@@ -41,9 +40,12 @@ def autoattack(siege: Siege, threat: Threat) -> None:
         "", logging.ERROR
     )
     images, tracer = siege.images[rows].clone(memory_format=torch.contiguous_format), sys.gettrace()
-    # It reseeds the global generators, and switches off a debugger's tracing.
+    accelerator = torch.accelerator.current_accelerator() or torch.device("cuda")
+    # It reseeds the generator of every device, and switches off a debugger's tracing.
     try:
-        with seeded(seed, device=rows.device):
+        with torch.random.fork_rng(
+            range(torch.accelerator.device_count()), device_type=accelerator.type
+        ):
             points, _ = suite.run_standard_evaluation(
                 images, siege.labels[rows], batch_size=len(rows)
             )

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from derpll.assessment.sitting import weights_digest
 from derpll.attacks import PGD, Threat, cross_entropy
 from derpll.errors import InputError
 from derpll.evaluation.cascade import PAPER_STEPS
@@ -32,7 +31,7 @@ from derpll.storage import (
     read_json,
     replace_file,
 )
-from derpll.storage.evaluations import RESULT
+from derpll.storage.evaluations import RESULT, weights_digest
 
 _MOST_TWINS = 12
 _MOST_GALLERY_ROWS = 20

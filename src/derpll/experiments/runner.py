@@ -27,7 +27,7 @@ from derpll.models import BACKBONES
 from derpll.reporting import results_csv, show_progress, stage_line
 from derpll.runtime import Runtime
 from derpll.storage import ModelDirectory, damaged, replace_file
-from derpll.storage.evaluations import Folder
+from derpll.storage.evaluations import Folder, weights_digest
 
 
 def run(
@@ -155,7 +155,8 @@ class _Run:
 
     def _attack_finally(self, settings: Settings) -> None:
         name, last = final_name(settings), self.journal.stages[-1]
-        folder = Folder(self.directory.evaluations / name, name, self.listen)
+        key = f"{name}-{weights_digest(self.learner.model.state_dict())}"
+        folder = Folder(self.directory.evaluations / key, key, self.listen)
         with self.journal.timing("evaluation"), folder.continuing():
             figures = score_finally(
                 self.learner, *self._seen(), last, settings, folder, self.listen

@@ -48,6 +48,7 @@ def plan(settings: Settings, dataset: Dataset) -> tuple[Settings, Stream]:
         settings,
         class_order=tuple(order),
         num_tasks=len(tasks),
+        subset="all" if settings.attack == "pgd" else settings.subset,
         augment=augmentations(settings, settings.dataset, dataset.mirrorable),
         gamma=find_method(settings.method).gamma if settings.gamma is None else settings.gamma,
     )

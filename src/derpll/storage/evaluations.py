@@ -1,5 +1,6 @@
 """An evaluation on disk: how far it has got, its adversarial images, and its result."""
 
+import hashlib
 import json
 import math
 import os
@@ -140,3 +141,16 @@ class Archive(Folder):
 
 def file_name(protocol: str, threat: Threat) -> str:
     return f"{protocol}-{threat.norm}-{threat.eps:.6g}.npy"
+
+
+def weights_digest(weights: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256()
+    for _, tensor in sorted(weights.items()):
+        if isinstance(tensor, Tensor):
+            digest.update(bytes_of(tensor))
+    return digest.hexdigest()[:16]
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    plain = tensor.int_repr() if tensor.is_quantized else tensor
+    return plain.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
