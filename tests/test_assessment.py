@@ -3,16 +3,22 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from conftest import blobs, labelled, linear_model, same_tensors
+from conftest import PLAIN, blobs, labelled, linear_model, same_tensors
 from test_versions import tiny_backbone
 
 import derpll
 from derpll.cli import main
-from derpll.evaluation import judge
+from derpll.config import Settings
+from derpll.data import ImageSet
+from derpll.evaluation import PROTOCOLS, Ledger, judge
+from derpll.events import ignore
+from derpll.experiments.scoring import score_finally
+from derpll.runtime import derive_generator
 from derpll.storage import evaluations
 
 RADII = [0.1, 0.2, 0.3]
@@ -187,6 +193,23 @@ def test_another_final_attack_trains_nothing_again(run_tiny, tiny):
         assert (final["robust_attack"], final["robust_images"]) == ("strong", 11)
         assert final["robust"] <= final["pgd20"] == earlier["pgd20"]
     assert second["evaluation"]["subset_of"] == 32
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_runs_subset_is_never_easier_than_all_its_images(seed):
+    # The model is right everywhere, so only the earlier verdicts, drawn at random, break an image.
+    labels, noise = torch.arange(200) % 4, derive_generator(seed)
+    images = ImageSet(torch.eye(4)[labels].view(-1, 1, 2, 2), labels, (0, 1, 2, 3))
+    learner = SimpleNamespace(model=linear_model(torch.eye(4)), runtime=PLAIN)
+    stood = torch.rand(2, 200, generator=noise) < 0.6
+    last = {
+        protocol: list(torch.stack([torch.ones_like(each), each]).chunk(2, dim=1))
+        for protocol, each in zip(PROTOCOLS, stood, strict=True)
+    }
+    settings = Settings(subset=13, seed=seed, eps=0)
+    figures = score_finally(learner, images, [[0, 1], [2, 3]], last, settings, Ledger(), ignore)
+    for protocol, each in zip(PROTOCOLS, stood, strict=True):
+        assert 0 < figures[protocol]["robust"] <= int(each.sum()) / 2
 
 
 def test_a_comparison_scores_finished_cells_by_the_attack_asked_for(tiny):

@@ -37,8 +37,10 @@ def score_finally(
     """What `derpll evaluate` would give, on a subset in which PGD-20 did as it did on all."""
     order = torch.cat(_rows(images, tasks)).argsort()
     known = {protocol: torch.cat(last[protocol], dim=1)[:, order] for protocol in PROTOCOLS}
-    clean, pgd20 = torch.stack([*known.values()]).sum(0)
-    rows = stratified(settings.subset, settings.seed, pgd20, clean, images.labels)
+    (clean, pgd20), (aware_clean, aware_pgd20) = known.values()
+    # In this order, the subset gets no more than its share of either protocol's survivors.
+    strata = aware_pgd20, pgd20, aware_clean, clean, images.labels
+    rows = stratified(settings.subset, settings.seed, *(each.long() for each in strata))
     scored, attack = images.take(rows), attack_name(settings.attack)
     subject = Subject.of(learner.model, learner.runtime, images.images)
     sweeps = Judge(subject, attack, settings.seed, listen, ledger).under(
@@ -48,7 +50,11 @@ def score_finally(
     for protocol, (each,) in sweeps.items():
         # The subset's PGD-20 had other random starts. What fell to either has fallen.
         stood = known[protocol][1, rows]
-        found[protocol] = each._replace(pgd20=each.pgd20 & stood, robust=each.robust & stood)
+        robust = each.robust & stood
+        if attack != "pgd20":
+            # A point that fools the model within a task fools it among all classes too.
+            robust &= aware_pgd20[rows]
+        found[protocol] = each._replace(pgd20=each.pgd20 & stood, robust=robust)
     return {
         "attack": attack,
         "subset_of": len(images) if len(rows) < len(images) else None,
