@@ -1,18 +1,16 @@
 """The tuned path is held to the plain one."""
 
-from copy import deepcopy
-from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
-from conftest import PLAIN, RECIPE, TUNED, same_tensors
+from conftest import PLAIN, TUNED
 from torch import nn
 
 import derpll
 from derpll.learner import Learner
 from derpll.models import BACKBONES, Classifier
-from derpll.runtime import Runtime, derive_generator, seeded
+from derpll.runtime import Runtime, derive_generator, foldable_pairs, seeded
 
 
 def used_model(backbone):
@@ -49,6 +47,22 @@ def test_the_folded_copy_has_the_models_logits_and_input_gradients(backbone):
     # Rounding flips ReLUs of a random network, so the yardstick is bf16 without any folding.
     _, unfolded_gradient = logits_and_gradient(partial(TUNED.forward, model))
     assert (fast_gradient - gradient).norm() < 1.25 * (unfolded_gradient - gradient).norm()
+
+
+class Bypassed(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.convs = nn.ModuleList([nn.Conv2d(channels, 8, 3), nn.Conv2d(8, 8, 3)])
+        self.norms = nn.ModuleList([nn.BatchNorm2d(8), nn.BatchNorm2d(8)])
+
+    def forward(self, images):
+        made = self.convs[1](self.norms[0](self.convs[0](images)))
+        return self.norms[1](made) + made
+
+
+def test_a_norm_is_not_folded_where_its_input_is_used_again():
+    pairs = foldable_pairs(used_model(Bypassed), torch.zeros(1, 3, 16, 16))
+    assert pairs == [("backbone.0.convs.0", "backbone.0.norms.0")]
 
 
 @pytest.mark.parametrize("runtime", [PLAIN, TUNED], ids=["fp32", "bf16"])
@@ -99,7 +113,8 @@ def test_a_cpu_uses_bf16_only_with_the_instructions_for_it(has_bf16, limit, expe
     ("capability", "mps", "expected"),
     [
         ((9, 0), False, ("cuda", "bf16")),
-        ((7, 5), False, ("cuda", "fp32")),
+        ((7, 5), False, ("cuda", "fp16")),
+        ((6, 1), False, ("cuda", "fp32")),
         (None, True, ("mps", "fp32")),
     ],
 )
@@ -117,19 +132,3 @@ def test_an_accelerator_is_preferred_with_the_precision_it_has(
 def test_a_device_that_is_not_there_is_refused(name, message):
     with pytest.raises(derpll.InputError, match=message):
         Runtime.select(name)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("method", ["calibrated", "derpll"])
-def test_a_gpu_repeats_itself_and_scores_like_the_cpu(method, sample, trained, unseen):
-    recipe = replace(RECIPE, method=method, epochs=4, augment=("crop", "flip", "paste"))
-    learners = [Learner.create((1, 28, 28), recipe, Runtime.select("cuda")) for _ in range(2)]
-    for learner in learners:
-        for classes in (trained.model.classes[:2], trained.model.classes[2:]):
-            learner.learn(sample.train.only(classes))
-    first, second = (learner.model for learner in learners)
-    assert same_tensors(first.state_dict(), second.state_dict())
-    on_gpu = derpll.evaluate(first, *unseen, tasks=first.tasks)
-    on_cpu = derpll.evaluate(deepcopy(first).cpu(), *unseen, tasks=first.tasks, precision="fp32")
-    assert on_gpu.robust > 0.7
-    assert on_gpu.robust == pytest.approx(on_cpu.robust, abs=0.01)

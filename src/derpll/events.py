@@ -32,13 +32,16 @@ class Progressed:
 class Checkpoint:
     """All that training needs to go on after `epochs_done` epochs of a task.
 
-    The tensors are the live ones: a listener that keeps them must copy them.
+    The tensors are the live ones: a listener that keeps them must copy them. `attack_steps` is
+    more than the recipe's after a collapse.
     """
 
     epochs_done: int
+    attack_steps: int
     weights: dict[str, Tensor]
     momenta: dict[str, Tensor]
     averages: dict[str, Tensor]
+    trail: dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class EpochEnded:
     checkpoint: Checkpoint
     epochs: int
     losses: dict[str, float]
+    precision: str
 
 
 Event = Notice | TaskBegan | Progressed | EpochEnded

@@ -10,25 +10,28 @@ import torch
 from torch import Tensor
 
 from derpll.attacks import Threat
-from derpll.config import Recipe
+from derpll.config import Recipe, Settings, Update
 from derpll.config.plugins import find
 from derpll.data import ClassName, ImageSet
 from derpll.data.disk import BYTES_IN_MEMORY
 from derpll.data.reading import keys_of
 from derpll.errors import InputError
+from derpll.evaluation import attack_name
 from derpll.events import Checkpoint, Listener, Progressed, ignore
 from derpll.memory import Memory, ranks_in_class
 from derpll.models import Classifier, build, check_backbone
 from derpll.objectives import find_method
-from derpll.runtime import Runtime, derive_generator, seeded
+from derpll.runtime import FrozenCopy, Runtime, derive_generator, seeded
 from derpll.selection import SELECTORS, Pool, choose_from
-from derpll.training import Batches, train
+from derpll.training import Batches, Training
 
 
-def check_names(recipe: Recipe) -> None:
-    find_method(recipe.method)
-    find("selector", recipe.selector, SELECTORS)
-    check_backbone(recipe.backbone)
+def check_names(settings: Settings | Update) -> None:
+    """That all they name exists, and is installed."""
+    find_method(settings.method)
+    find("selector", settings.selector, SELECTORS)
+    check_backbone(settings.backbone)
+    attack_name(settings.attack)
 
 
 @dataclass
@@ -69,17 +72,7 @@ class Learner:
                 model.add_task(new)
             before = deepcopy(model)
             task = task.relabelled(classes)
-            train(
-                model,
-                teacher,
-                Batches(task, self.memory, method, self.recipe, self.runtime),
-                method,
-                task_index=index,
-                recipe=replace(self.recipe, ramp=0) if len(self.memory) else self.recipe,
-                runtime=self.runtime,
-                listen=listen,
-                checkpoint=checkpoint,
-            )
+            self._train(model, teacher, task, listen, checkpoint)
             room = self.recipe.memory - reserved - self.memory.sizes(len(classes))
             if method.memory != "none" and len(pool := _candidates(task, room, self.memory)):
                 listen(Progressed("selecting", 0, 1))
@@ -94,6 +87,22 @@ class Learner:
                 chosen = chosen.take(ranks_in_class(chosen.labels) < room[chosen.labels])
                 self.memory = self.memory.extended(chosen.images, chosen.labels)
         self.model = model
+
+    def _train(
+        self,
+        model: Classifier,
+        teacher: FrozenCopy | None,
+        task: ImageSet,
+        listen: Listener,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        recipe = replace(self.recipe, ramp=0) if len(self.memory) else self.recipe
+        batches = Batches(task, self.memory, find_method(recipe.method), recipe, self.runtime)
+        with self.runtime.stepping():
+            training = Training(
+                model, teacher, batches, len(self.model.tasks), recipe, self.runtime
+            )
+            training.run(listen, checkpoint)
 
     def classes_after(self, task: ImageSet) -> list[ClassName]:
         """A class stays in the task that first brought it."""

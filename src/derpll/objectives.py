@@ -5,14 +5,14 @@ classes that g knows; M is the memory. Every max is over the threat's ball.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from derpll.attacks import PGD
+from derpll.attacks import PGD, cross_entropy
 from derpll.config.plugins import Plugin
 from derpll.errors import choose
 
@@ -27,6 +27,7 @@ class Batch:
     """Images of the task, a draw from the memory, and the log of each class's share of both.
 
     Labels are positions of logits; under the augmentation `mix`, a distribution over them.
+    `offsets` are the perturbations that `images` last had, if attacks start from those.
     """
 
     images: Tensor
@@ -34,6 +35,7 @@ class Batch:
     memory_images: Tensor
     memory_labels: Tensor
     log_shares: Tensor
+    offsets: Tensor = field(default_factory=lambda: torch.empty(0))
 
     def joined(self) -> tuple[Tensor, Tensor]:
         images = torch.cat([self.images, self.memory_images])
@@ -48,6 +50,7 @@ class Student:
     frozen: Network
     pgd: PGD
     generator: torch.Generator
+    offsets: Tensor = field(default_factory=lambda: torch.empty(0))
 
     def __call__(self, images: Tensor) -> Tensor:
         return self.training(images)
@@ -57,10 +60,19 @@ class Student:
         return self.pgd(lambda points, _: loss(points), images, self.generator)
 
     def attack_labels(self, images: Tensor, labels: Tensor, shift: Tensor | float = 0.0) -> Tensor:
-        """The perturbed images that maximise the cross-entropy of the logits plus `shift`."""
-        return self.attack(
-            images, lambda x: F.cross_entropy(self.frozen(x) + shift, labels, reduction="none")
-        )
+        """The perturbed images that maximise the cross-entropy of the logits plus `shift`.
+
+        The first of them start from `offsets`, and leave their new perturbations there.
+        """
+        threat, count = self.pgd.threat, len(self.offsets)
+        start = threat.sample(images, self.generator)
+        if continues := 0 < count <= len(images):
+            start[:count] = threat.project(images[:count] + self.offsets, images[:count])
+        loss = cross_entropy(lambda points: self.frozen(points) + shift, labels)
+        perturbed = self.pgd(loss, images, self.generator, start=start)
+        if continues:
+            self.offsets.copy_(perturbed[:count] - images[:count])
+        return perturbed
 
 
 Objective = Callable[[Batch, Student, Network | None], Losses]

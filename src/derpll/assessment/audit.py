@@ -14,8 +14,8 @@ from derpll.attacks import PGD, Threat, cross_entropy
 from derpll.config import Recipe
 from derpll.data import ImageSet
 from derpll.evaluation import Judge, Subject, stratified
-from derpll.evaluation.cascade import PAPER_STEPS, black_box, is_flat, pgd, targeted
-from derpll.evaluation.siege import Siege, lead
+from derpll.evaluation.cascade import PAPER_STEPS, black_box, flat_rows, is_flat, pgd, targeted
+from derpll.evaluation.siege import Siege
 from derpll.evaluation.subject import Network
 from derpll.events import Progressed
 from derpll.learner import Learner
@@ -36,6 +36,7 @@ _SURROGATE = Recipe(
     optimizer="adamw",
     lr=3e-3,
     augment=(),
+    guard=0,
 )
 
 
@@ -45,11 +46,11 @@ def cautions(subject: Subject, images: ImageSet) -> list[str]:
     pixels, labels = subject.runtime.pixels(images.images[rows]), images.labels[rows]
     siege = Siege(subject, pixels, labels.to(pixels.device), torch.Generator())
     signs = {
-        "The model's outputs are random": _is_random(siege),
-        "The model has no gradient at some images": is_flat(siege, siege.standing_rows(), lead),
+        "The model's outputs are random": bool(_is_random(siege).any()),
+        "The model has no gradient at some images": len(flat_rows(siege)) > 0,
     }
     remedy = "so the figures may be too high. The audit looks further."
-    return [f"{text}, {remedy}" for text, shown in signs.items() if shown.any()]
+    return [f"{text}, {remedy}" for text, shown in signs.items() if shown]
 
 
 def audit(judge: Judge, images: ImageSet, threat: Threat, others: ImageSet) -> dict[str, Any]:

@@ -32,6 +32,15 @@ for _title, _commands in _COMMANDS.items():
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        from derpll.runtime import team
+
+        team.as_one(lambda: _obey(arguments))
+    else:
+        _obey(arguments)
+
+
+def _obey(arguments: Sequence[str] | None) -> None:
     # A pipe's encoding may lack ε, or a letter of a class name.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

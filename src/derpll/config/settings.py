@@ -67,6 +67,12 @@ class Recipe(Selection):
     attack_steps: Annotated[int, Ge(1)] = _setting(
         1, "N", "PGD steps in training; 1 is the single-step mode."
     )
+    attack_start: Literal["random", "previous"] = _setting(
+        "random", "NAME", "Where that attack starts: at random, or from the previous perturbation."
+    )
+    guard: Annotated[int, Ge(0), Le(1024)] = _setting(
+        64, "N", "Images on which training watches for catastrophic overfitting; 0 for never."
+    )
     gamma: Annotated[float, Ge(0)] | None = _setting(
         None, "X", "Weight of the distillation term. Default: the method's own."
     )
@@ -100,7 +106,7 @@ class Recipe(Selection):
 class Machine:
     device: str = _setting("auto", "NAME", "auto, cpu, cuda, cuda:N or mps.")
     precision: str = _setting(
-        "auto", "NAME", "auto, bf16 (the tuned path) or fp32 (the plain one)."
+        "auto", "NAME", "auto; int8, bf16 or fp16 (the tuned paths); or fp32 (the plain one)."
     )
 
 

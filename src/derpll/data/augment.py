@@ -33,8 +33,10 @@ def zoom(images: Tensor, generator: torch.Generator) -> Tensor:
     centres = (1 - sides) * (2 * draws[1] - 1)
     windows = torch.cat([sides.diag_embed(), centres[:, :, None]], dim=2)
     grid = F.affine_grid(windows, list(images.shape), align_corners=False)
-    enlarged = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
-    return enlarged.round_().byte()
+    # Anything but pixels is a map of positions, which must not be blended.
+    mode = "bilinear" if images.dtype == torch.uint8 else "nearest"
+    enlarged = F.grid_sample(images.float(), grid, mode, "border", align_corners=False)
+    return enlarged.round_().to(images.dtype)
 
 
 def flip(images: Tensor, generator: torch.Generator) -> Tensor:

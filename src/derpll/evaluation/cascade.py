@@ -45,14 +45,14 @@ _ROUNDS = (
 )
 
 
-def pgd(siege: Siege, threat: Threat, steps: int = PAPER_STEPS) -> None:
+def pgd(siege: Siege, threat: Threat) -> None:
     """The paper's attack, on the cross-entropy."""
     rows = siege.standing_rows()
 
     def loss(logits: Tensor, tries: Rows) -> Tensor:
         return F.cross_entropy(logits, siege.labels[rows[tries]], reduction="none")
 
-    points, _ = siege.attack(PGD.with_steps(threat, steps), rows, loss)
+    points = siege.attack(PGD.with_steps(threat, PAPER_STEPS), rows, loss)
     siege.points[siege.standing] = points[siege.standing[rows]]
 
 
@@ -73,14 +73,14 @@ def targeted(siege: Siege, threat: Threat) -> None:
 
 def unmasking(siege: Siege, threat: Threat) -> None:
     """For a model without gradients: targeted runs through any rounding, then the black box."""
-    if len(_flat_rows(siege)):
+    if len(flat_rows(siege)):
         subject, other = siege.subject, siege.fork()
         other.subject = replace(
             subject, decide=through_steps(subject.decide), search=through_steps(subject.search)
         )
         targeted(other, threat)
         siege.follow(other)
-        black_box(siege, threat, _flat_rows(other))
+        black_box(siege, threat, flat_rows(other))
 
 
 def black_box(siege: Siege, threat: Threat, rows: Tensor) -> None:
@@ -110,7 +110,7 @@ def is_flat(siege: Siege, rows: Tensor, loss: Callable[[Tensor, Tensor], Tensor]
     return ~gradient.nan_to_num().flatten(1).any(1)
 
 
-def _flat_rows(siege: Siege) -> Tensor:
+def flat_rows(siege: Siege) -> Tensor:
     rows = siege.standing_rows()
     return rows[is_flat(siege, rows, lead)]
 

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from derpll.attacks import Threat
 from derpll.data import Images, ImageSet
-from derpll.evaluation.cascade import AFTER_PGD, pgd
-from derpll.evaluation.siege import Siege
-from derpll.evaluation.subject import NO_ANSWER, Subject
+from derpll.evaluation.assault import Assault, Target
+from derpll.evaluation.subject import Subject
 from derpll.events import Listener, Progressed, ignore
-from derpll.runtime import derive_generator, images_per_pass
+from derpll.runtime import images_per_pass, team
 
 PROTOCOLS = ("class_incremental", "task_aware")
 
@@ -42,6 +41,8 @@ class Verdicts(NamedTuple):
 
 class Ledger:
     """Keeps the work of an evaluation. This one keeps nothing."""
+
+    wants_points = False
 
     def recall(self, batch: str) -> Tensor | None:
         return None
@@ -92,17 +93,26 @@ class Judge:
         protocol = PROTOCOLS[tasks is not None]
         table = torch.zeros(len(threats), len(Verdicts._fields), len(labels), dtype=torch.int32)
         activity, done = f"evaluating ({protocol.replace('_', '-')}, {self.attack})", 0
-        for index, (rows, among) in enumerate(self._batches(images, labels, tasks)):
-            if (found := self.ledger.recall(name := f"{protocol}.{index}")) is None:
-                noise = derive_generator(self.seed, name, device=self.subject.runtime.device)
-                stages = self._attack(images[rows], labels[rows], threats, among, noise)
-                found = torch.empty_like(table[:, :, rows])
-                for place, (verdicts, points) in enumerate(stages):
-                    found[place] = torch.stack(verdicts)
-                    self.ledger.keep(protocol, threats[place], rows, points)
-                self.ledger.note(name, found)
-            table[:, :, rows] = found
-            self.listen(Progressed(activity, done := done + len(rows), len(labels)))
+        batches = {f"{protocol}.{n}": b for n, b in enumerate(self._batches(images, labels, tasks))}
+        known = {name: self.ledger.recall(name) for name in batches}
+        assault = Assault(self.subject, self.attack, threats, self.seed, self.ledger.wants_points)
+        fresh = team.spread(
+            assault,
+            (
+                Target(name, images[rows], labels[rows], among)
+                for name, (rows, among) in batches.items()
+                if known[name] is None
+            ),
+        )
+        with self.subject.runtime.stepping():
+            for name, (rows, _) in batches.items():
+                if (found := known[name]) is None:
+                    found, points = next(fresh)
+                    for threat, each in zip(threats, points, strict=False):
+                        self.ledger.keep(protocol, threat, rows, each)
+                    self.ledger.note(name, found)
+                table[:, :, rows] = found
+                self.listen(Progressed(activity, done := done + len(rows), len(labels)))
         return list(map(Verdicts.from_table, table))
 
     def _batches(
@@ -115,27 +125,3 @@ class Judge:
             if among is not None:
                 rows = rows[torch.isin(labels, torch.tensor(among))]
             yield from ((part, among) for part in rows.split(size) if len(part))
-
-    def _attack(
-        self,
-        images: Tensor,
-        labels: Tensor,
-        threats: Sequence[Threat],
-        among: Sequence[int] | None,
-        noise: torch.Generator,
-    ) -> Iterator[tuple[Verdicts, Tensor]]:
-        subject = self.subject if among is None else self.subject.among(list(among))
-        positions = range(subject.class_count) if among is None else among
-        # The last place is for NO_ANSWER, which indexes from the end.
-        columns = torch.tensor([*positions, NO_ANSWER], device=subject.runtime.device)
-        labels = (labels.to(columns.device)[:, None] == columns).int().argmax(1)
-        under_pgd = Siege(subject, subject.runtime.pixels(images), labels, noise)
-        under_all, clean = under_pgd.fork(), under_pgd.standing
-        for threat in threats:
-            if threat.eps > 0 and subject.class_count > 1:
-                pgd(under_pgd, threat)
-                under_all.follow(under_pgd)
-                for stage in AFTER_PGD[self.attack]:
-                    stage(under_all, threat)
-            answers = columns[under_all.answers]
-            yield Verdicts(clean, under_pgd.standing, under_all.standing, answers), under_all.points

@@ -67,15 +67,15 @@ class Siege:
         *,
         network: Network | None = None,
         start: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """One try on each of `rows`: the point at which it ended, and whether the model is wrong.
+    ) -> Tensor:
+        """One try on each of `rows`, and the point at which it ended.
 
         Every point on the way is checked, and a try ends when it fools the model.
         """
         network = network or self.subject.search
         fooled = torch.zeros_like(rows, dtype=torch.bool)
         if not len(rows):
-            return self.images[rows], fooled
+            return self.images[rows]
         last_tries = torch.arange(len(rows), device=rows.device)
 
         def watched(points: Tensor, tries: Rows) -> Tensor:
@@ -88,8 +88,8 @@ class Siege:
             return losses
 
         points = pgd(watched, self.images[rows], self.generator, start=start, stop_at_infinity=True)
-        fooled[last_tries] = self.offer(rows[last_tries], points[last_tries])
-        return points, fooled
+        self.offer(rows[last_tries], points[last_tries])
+        return points
 
 
 def lead(logits: Tensor, labels: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from derpll.data import Images
 from derpll.errors import InputError
-from derpll.runtime import FrozenCopy, Runtime, logits_of, observed_pairs
+from derpll.runtime import FrozenCopy, Runtime, foldable_pairs, logits_of
 
 Network = Callable[[Tensor], Tensor]
 
@@ -59,11 +59,11 @@ class Subject:
         is_distribution = bool((sample >= 0).all() and ((sample.sum(1) - 1).abs() < 1e-4).all())
         decide = _as_logits(outputs, is_distribution)
         # Only convolutions gain from the tuned path.
-        if runtime != plain and any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
+        if runtime.is_tuned and any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
             # A user's model may be impossible to copy, or may refuse bf16 or channels-last.
             with suppress(Exception):
                 copy = _copied(model, runtime.device)
-                for pairs in (observed_pairs(copy, probe[:1].clone()), []):
+                for pairs in (foldable_pairs(copy, probe[:1]), []):
                     frozen = FrozenCopy(copy, runtime.dtype, runtime.layout, pairs)
                     search = _as_logits(frozen, is_distribution)
                     if _agree(decide, search, runtime.pixels(probe)):

@@ -12,7 +12,6 @@ from derpll.config import Settings
 from derpll.config.grid import Grid
 from derpll.data import Dataset, Source, open_dataset
 from derpll.errors import InputError
-from derpll.evaluation import attack_name
 from derpll.events import Listener
 from derpll.experiments.first_task import first_task_key
 from derpll.experiments.journal import identity
@@ -29,7 +28,7 @@ REWRITE = "Delete it and give its command again, which rewrites it without train
 # What the time of one step depends on.
 _PACE = (
     *("dataset", "image_size", "method", "backbone"),
-    *("attack_steps", "batch_size", "replay_size", "precision"),
+    *("attack_steps", "attack_start", "batch_size", "replay_size", "precision"),
 )
 
 
@@ -72,7 +71,6 @@ def plan_cells(grid: Grid, out: Path, listen: Listener) -> list[Cell]:
         for seed in grid.seeds:
             given = grid.settings(point, seed)
             check_names(given)
-            attack_name(given.attack)
             Runtime.select(given.device, given.precision)
             dataset, fingerprint = opened(Source.of(given))
             settings, stream = plan(given, dataset)

@@ -14,6 +14,7 @@ from torch import Tensor
 from derpll.config import Settings
 from derpll.config.plugins import PLUGGABLE, Plugin
 from derpll.errors import InputError
+from derpll.events import EpochEnded
 from derpll.storage import Record
 
 Stage = dict[str, list[Tensor]]
@@ -24,8 +25,17 @@ _INCIDENTAL = (
     *("dataset", "data_dir", "out", "preset", "image_size", "skip_unreadable"),
     *("attack", "subset"),
 )
-# A run.json that lacks one of these has its default.
-_OPTIONAL = ("ramp", "steps", "optimizer", "first_averaging", "norm")
+# A run.json leaves these out where they have these values.
+_UNSTATED = {
+    "ramp": 0.0,
+    "steps": 2200,
+    "optimizer": "sgd",
+    "first_averaging": 0.0,
+    "norm": "linf",
+    "attack_start": "random",
+    "guard": 0,
+}
+_MEASURED = ("seconds", "losses", "finals", "attacks")
 _OUTPUTS = ("results.json", "results.csv", "model.json", "checkpoint.json")
 
 
@@ -37,8 +47,8 @@ def final_name(settings: Settings) -> str:
 def identity(settings: Settings, fingerprint: str) -> dict[str, Any]:
     """All that decides a run's result, as JSON holds it."""
     decisive = {name: value for name, value in asdict(settings).items() if name not in _INCIDENTAL}
-    for name in _OPTIONAL:
-        if decisive[name] == getattr(Settings, name):
+    for name, value in _UNSTATED.items():
+        if decisive[name] == value:
             del decisive[name]
     for name in PLUGGABLE:
         if isinstance(plugin := getattr(settings, name), Plugin):
@@ -54,6 +64,7 @@ class Journal:
     seconds: dict[str, float] = field(default_factory=dict)
     losses: dict[str, dict[str, float]] = field(default_factory=dict)
     finals: dict[str, dict[str, Any]] = field(default_factory=dict)
+    attacks: dict[str, dict[str, Any]] = field(default_factory=dict)
     _clock: tuple[str, float] | None = None
 
     @classmethod
@@ -77,7 +88,7 @@ class Journal:
             }
             for index, stage in enumerate(fields["stages"])
         ]
-        measured = fields["seconds"], fields["losses"], fields.get("finals", {})
+        measured = (fields.get(name, {}) for name in _MEASURED)
         return cls(record, fields["identity"], stages, *measured)
 
     def write(self) -> None:
@@ -91,29 +102,34 @@ class Journal:
             for index, stage in enumerate(self.stages)
             for protocol, tasks in stage.items()
         }
-        fields = {"identity": self.identity, "seconds": self.seconds, "losses": self.losses}
-        self.record.write(fields | {"stages": sizes, "finals": self.finals}, verdicts=verdicts)
+        fields = {name: getattr(self, name) for name in ("identity", *_MEASURED)}
+        self.record.write(fields | {"stages": sizes}, verdicts=verdicts)
 
-    def note_losses(self, task_index: int, epoch: int, losses: dict[str, float]) -> None:
+    def note_epoch(self, task_index: int, epoch: EpochEnded) -> None:
         # By key, since an epoch is repeated if the run stops before its checkpoint is written.
-        self.losses[f"{task_index + 1}.{epoch}"] = losses
+        key, steps = (
+            f"{task_index + 1}.{epoch.checkpoint.epochs_done}",
+            epoch.checkpoint.attack_steps,
+        )
+        self.losses[key] = epoch.losses
+        self.attacks[key] = {"attack_steps": steps, "attack_precision": epoch.precision}
 
     def epochs(self) -> list[dict[str, Any]]:
         return [
             dict(zip(("task", "epoch"), map(int, key.split(".")), strict=True), losses=losses)
+            | self.attacks.get(key, {})
             for key, losses in self.losses.items()
         ]
 
     def claim(self, wanted: dict[str, Any]) -> None:
         """Make a blank journal that of the run `wanted`, and refuse one of any other run."""
         self.identity = self.identity or wanted
-        defaults = {name: getattr(Settings, name) for name in _OPTIONAL}
-        there = defaults | self.identity
+        there = _UNSTATED | self.identity
         differences = [
             "the data: other images or labels"
             if name == "data"
             else f"{name}: {json.dumps(there.get(name))} there, {json.dumps(value)} now"
-            for name, value in (defaults | wanted).items()
+            for name, value in (_UNSTATED | wanted).items()
             if there.get(name) != value
         ]
         if differences:

@@ -9,7 +9,13 @@ from derpll.experiments.comparison import run_grid
 
 _SELECTORS = ["random", "influence", "bilevel-paper"]
 # The three share a directory, and so the cells that they have in common.
-_COMMON = {"dataset": "cifar10", "method": "derpll", "averaging": 0, "out": "runs/paper"}
+_COMMON = {
+    "dataset": "cifar10",
+    "method": "derpll",
+    "averaging": 0,
+    "guard": 0,
+    "out": "runs/paper",
+}
 
 EXPERIMENTS: dict[str, dict[str, Any]] = {
     "table1": {"selector": _SELECTORS},

@@ -28,7 +28,7 @@ class Rehearsal:
     """Learns a few batches of the first two tasks, and keeps what a step took."""
 
     def __init__(self, settings: Settings, stream: Stream, runtime: Runtime) -> None:
-        recipe = replace(settings, epochs=1, selection_rounds=1)
+        recipe = replace(settings, epochs=1, selection_rounds=1, guard=0)
         learner = Learner.create(stream.train.image_shape, recipe, runtime)
         self._step_seconds = [
             _time_a_step(learner, _few(stream.train, classes, _STEPS * settings.batch_size))

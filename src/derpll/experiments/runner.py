@@ -14,7 +14,6 @@ from derpll.config.plugins import PLUGGABLE, Plugin
 from derpll.config.resolve import resolve
 from derpll.data import ClassName, ImageSet, Source, open_dataset
 from derpll.errors import InputError
-from derpll.evaluation import attack_name
 from derpll.events import EpochEnded, Event, Listener, Notice, TaskBegan
 from derpll.experiments.first_task import first_task_key, shared_first_task
 from derpll.experiments.journal import Journal, final_name, identity
@@ -25,7 +24,7 @@ from derpll.experiments.stream import Stream, plan
 from derpll.learner import Learner, check_names
 from derpll.models import BACKBONES
 from derpll.reporting import results_csv, show_progress, stage_line
-from derpll.runtime import Runtime
+from derpll.runtime import Runtime, team
 from derpll.storage import ModelDirectory, damaged, replace_file
 from derpll.storage.evaluations import Folder, weights_digest
 
@@ -40,13 +39,12 @@ def run(
         quiet: Show no progress on standard error.
         **flags: The flags of `derpll run`, such as `dataset="cifar10"` or `num_tasks=5`.
     """
-    return execute(resolve(flags, config), quiet)
+    return team.as_one(lambda: execute(resolve(flags, config), quiet))
 
 
 def execute(settings: Settings, quiet: bool, first_tasks: Path | None = None) -> dict[str, Any]:
     """Runs that are given the same folder as `first_tasks` train each first task only once."""
     check_names(settings)
-    attack_name(settings.attack)
     with (
         Runtime.select(settings.device, settings.precision).isolated(),
         show_progress(quiet) as listen,
@@ -60,7 +58,8 @@ def choose_runtime(settings: Settings, stream: Stream, recorded: dict[str, Any])
         recorded.get(name, "auto") if given == "auto" else given
         for name, given in (("device", settings.device), ("precision", settings.precision))
     )
-    runtime, shape = Runtime.select(device, precision), stream.train.image_shape
+    runtime = Runtime.select(device, precision, settings.attack_steps)
+    shape = stream.train.image_shape
     if precision == "auto" and settings.backbone not in BACKBONES:
         return runtime.suited_to(Learner.create(shape, settings, runtime).model, shape)
     return runtime
@@ -168,7 +167,7 @@ class _Run:
     def _learn(self, index: int, classes: list[ClassName]) -> None:
         def save_and_tell(event: Event) -> None:
             if isinstance(event, EpochEnded):
-                self.journal.note_losses(index, event.checkpoint.epochs_done, event.losses)
+                self.journal.note_epoch(index, event)
                 self.journal.write()
                 self.directory.save_checkpoint(index, event.checkpoint)
                 if shared and event.checkpoint.epochs_done == event.epochs:

@@ -32,7 +32,7 @@ from derpll.models import BACKBONES
 from derpll.reporting import show_progress
 from derpll.reporting.updates import refusal
 from derpll.reporting.wording import threat_text
-from derpll.runtime import Runtime
+from derpll.runtime import Runtime, team
 from derpll.storage import History, ModelDirectory, Version, damaged
 from derpll.storage.directory import recipe_fields
 
@@ -61,10 +61,17 @@ def learn(
         UpdateRefused: The old classes lost more than `max_drop`. The model in use stays.
     """
     given, stored = given_settings(flags, config), ModelDirectory(directory)
+    return team.as_one(lambda: _learn(stored, images, labels, given, quiet))
+
+
+def _learn(
+    stored: ModelDirectory, images: Any, labels: Any, given: Mapping[str, Any], quiet: bool
+) -> dict[str, Any]:
     runtime = Runtime.select(given.get("device", "auto"), given.get("precision", "auto"))
     with runtime.isolated(), show_progress(quiet) as listen, _claiming(stored):
         history = History.open(stored) if stored.model.exists() else None
         settings = settle_update(given, history)
+        runtime = Runtime.select(settings.device, settings.precision, settings.attack_steps)
         known = history.current.classes if history else adopted_classes(settings)
         if history is None:
             listen(Notice(f"There is no model in {stored.path} yet: this call creates one."))

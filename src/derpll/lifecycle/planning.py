@@ -15,7 +15,6 @@ from derpll.data.reading import check_case, suited_shape
 from derpll.data.sources import Listing
 from derpll.data.sources.listing import class_name
 from derpll.errors import InputError
-from derpll.evaluation import attack_name
 from derpll.learner import Learner, check_names
 from derpll.memory import Memory
 from derpll.models import Classifier
@@ -44,7 +43,6 @@ def settle_update(given: Mapping[str, Any], history: History | None) -> Update:
     if find_method(settings.method).all_at_once:
         raise InputError("joint needs every class at once. Use it with `derpll run`.")
     check_names(settings)
-    attack_name(settings.attack)
     if settings.holdout is not None and settings.holdout >= settings.memory:
         raise InputError(
             f"memory = {settings.memory} counts the held-out images too, so holdout = "

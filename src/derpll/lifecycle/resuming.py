@@ -13,6 +13,7 @@ from derpll.events import Checkpoint, EpochEnded, Event, Listener, Notice
 from derpll.learner import Learner
 from derpll.storage import History
 from derpll.storage.directory import recipe_fields
+from derpll.storage.evaluations import weights_digest
 
 # None of these changes what is learned, or else it shows in the weights.
 _INCIDENTAL = ("attack", "max_drop", "skip_unreadable", "device", "weights")
@@ -33,9 +34,8 @@ def checkpoints(
     """A listener that saves them as often as is cheap, and the last that it saved before."""
     directory, due = history.directory, 0.0
     digest = hashlib.sha256(_text(recipe_fields(learner.recipe)))
-    digest.update(repr((lesson, history.limits, learner.runtime)).encode())
-    for tensor in learner.model.state_dict().values():
-        digest.update(tensor.numpy(force=True).tobytes())
+    weights = weights_digest(learner.model.state_dict())
+    digest.update(repr((lesson, history.limits, learner.runtime, weights)).encode())
     key = digest.hexdigest()[:16]
 
     def save(event: Event) -> None:

@@ -106,7 +106,7 @@ class _Lines(_Tracker):
         match event:
             case Notice(text):
                 self._print(text)
-            case EpochEnded(checkpoint, epochs, losses):
+            case EpochEnded(checkpoint, epochs, losses, _):
                 terms = ", ".join(f"{name} loss {loss:.3f}" for name, loss in losses.items())
                 epoch = f"epoch {checkpoint.epochs_done}/{epochs}"
                 self._print(f"{self.label}: {epoch}, {terms}; {self.run.time_left()} in all")

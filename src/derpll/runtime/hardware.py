@@ -4,43 +4,62 @@ import math
 import os
 import platform
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from copy import deepcopy
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from derpll.errors import InputError, choose, unknown
+from derpll.runtime import team
+from derpll.runtime.allocator import reusing_memory
+from derpll.runtime.folding import foldable_pairs
 from derpll.runtime.frozen import FrozenCopy, precision
 
-_PRECISIONS = {"auto": None, "bf16": torch.bfloat16, "fp32": torch.float32}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_PRECISIONS = {"auto": None, "int8": torch.bfloat16, **_DTYPES}
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """In bf16, the tuned path: mixed precision, channels-last, and folded copies for attacks.
+    """In 16 bits, the tuned path: mixed precision, channels-last, and folded copies for attacks.
 
     In fp32, the plain path, which does none of that.
     """
 
     device: torch.device
     dtype: torch.dtype
+    attacks_in_int8: bool = False
 
     @classmethod
-    def select(cls, device: str = "auto", precision: str = "auto") -> Self:
+    def select(cls, device: str = "auto", precision: str = "auto", attack_steps: int = 1) -> Self:
+        """A single step of attack in training would not repay quantising the weights."""
         found = _find_device(device)
-        dtype = choose("precision", precision, _PRECISIONS)
-        return cls(found, dtype or (torch.bfloat16 if _has_fast_bf16(found) else torch.float32))
+        dtype = choose("precision", precision, _PRECISIONS) or _fastest_dtype(found)
+        has_int8 = found.type == "cpu" and _fastest_dtype(found) == torch.bfloat16
+        if precision == "int8" and not has_int8:
+            raise InputError("int8 needs a CPU with AVX-512 bf16. Use --precision auto.")
+        is_chosen = precision == "auto" and has_int8 and attack_steps > 1
+        return cls(found, dtype, is_chosen or precision == "int8")
 
     @property
     def precision(self) -> str:
-        return "bf16" if self.dtype == torch.bfloat16 else "fp32"
+        name = next(name for name, dtype in _DTYPES.items() if dtype == self.dtype)
+        return "int8" if self.attacks_in_int8 else name
+
+    @property
+    def is_tuned(self) -> bool:
+        return self.dtype != torch.float32
+
+    @property
+    def has_graphs(self) -> bool:
+        return self.is_tuned and self.device.type == "cuda"
 
     @property
     def layout(self) -> torch.memory_format:
-        return torch.channels_last if self.dtype == torch.bfloat16 else torch.contiguous_format
+        return torch.channels_last if self.is_tuned else torch.contiguous_format
 
     def describe(self) -> dict[str, str | int]:
         is_gpu = self.device.type == "cuda"
@@ -49,18 +68,21 @@ class Runtime:
             "precision": self.precision,
             "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
             "threads": torch.get_num_threads(),
+            "processes": team.headcount(),
         }
 
     def suited_to(self, model: nn.Module, image_shape: Sequence[int]) -> Self:
-        """This runtime, or the plain one for a model that cannot take the tuned path.
+        """This runtime, or the fastest below it that the model can take.
 
-        A user's network may call `view` on a feature map, which channels-last does not allow.
+        A user's network may call `view` on a feature map, which channels-last does not allow, or
+        read the weights of a convolution, which int8 does not.
         """
-        try:
-            self.freeze(deepcopy(model).to(self.device))(self.pixels(torch.zeros(2, *image_shape)))
-        except RuntimeError:
-            return type(self)(self.device, torch.float32)
-        return self
+        for runtime in dict.fromkeys((self, replace(self, attacks_in_int8=False))):
+            with suppress(RuntimeError, AttributeError):
+                frozen = runtime.freeze(deepcopy(model).to(self.device), for_training=True)
+                frozen(self.pixels(torch.zeros(2, *image_shape)))
+                return runtime
+        return type(self)(self.device, torch.float32)
 
     def place(self, model: nn.Module) -> None:
         model.to(self.device, memory_format=self.layout)  # type: ignore[call-overload]
@@ -74,8 +96,18 @@ class Runtime:
         with precision(self.device, self.dtype):
             return model(images).float()
 
-    def freeze(self, model: nn.Module) -> FrozenCopy:
-        return FrozenCopy(model, self.dtype, self.layout)
+    def freeze(self, model: Any, *, for_training: bool = False) -> FrozenCopy:
+        """Of a model that knows its `image_shape`. Only an attack in training may use int8."""
+        blank = torch.zeros(1, *model.image_shape, device=self.device)
+        pairs = foldable_pairs(model, blank) if self.is_tuned else []
+        in_int8 = for_training and self.attacks_in_int8
+        return FrozenCopy(model, self.dtype, self.layout, pairs, in_int8=in_int8)
+
+    def stepping(self) -> AbstractContextManager[object]:
+        """For work that repeats one step many times."""
+        if self.device.type == "cuda":
+            return torch.cuda.device(self.device)
+        return reusing_memory()
 
     def wait(self) -> None:
         """Return once the device has done all that it was given."""
@@ -118,17 +150,20 @@ def _find_device(name: str) -> torch.device:
         raise unknown("device", name, ["auto", *present])
     if int(index or 0) >= present[kind]:
         raise InputError(f"PyTorch finds no device {name!r} on this machine. Use --device cpu.")
+    if colon and team.headcount() > 1:
+        raise InputError(f"Under torchrun each process takes its own GPU. Use --device {kind}.")
     return torch.device(kind, int(index)) if colon else torch.device(kind)
 
 
-def _has_fast_bf16(device: torch.device) -> bool:
-    """Whether the hardware multiplies bf16 natively. Emulated, it is slower than fp32."""
+def _fastest_dtype(device: torch.device) -> torch.dtype:
+    """One that the hardware multiplies natively. Emulated, 16 bits are slower than 32."""
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
+        major, _ = torch.cuda.get_device_capability(device)
+        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return False
+        return torch.float32
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
     allowed = not limit.startswith(("SSE", "AVX")) or any(
         name in limit for name in ("BF16", "FP16", "AMX", "AVX10")
     )
-    return allowed and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if allowed and torch.cpu._is_avx512_bf16_supported() else torch.float32

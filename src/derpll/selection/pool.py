@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from derpll.attacks import PGD, Threat, cross_entropy
 from derpll.config import Recipe
 from derpll.models import Classifier
-from derpll.runtime import Runtime, derive_generator, images_per_pass
+from derpll.runtime import Runtime, derive_generator, images_per_pass, seeded, team
 
 
 class Description(NamedTuple):
@@ -85,9 +85,17 @@ def each_class(select: Selector) -> Selector:
 
     @wraps(select)
     def select_each(pool: Pool, quota: int) -> Tensor:
-        return torch.cat(
-            [rows[select(pool.take(rows), min(quota, len(rows)))] for rows in pool.classes()]
-        )
+        classes, blank = pool.classes(), pool.take(torch.arange(0))
+
+        def select_one(members: tuple[Tensor, Tensor]) -> Tensor:
+            images, labels = members
+            # A user's selector may draw from the global generator.
+            key = blank.generator.initial_seed(), int(labels[0])
+            with blank.runtime.isolated(), seeded(*key, device=blank.runtime.device):
+                return select(replace(blank, images=images, labels=labels), min(quota, len(labels)))
+
+        chosen = team.spread(select_one, ((pool.images[r], pool.labels[r]) for r in classes))
+        return torch.cat([rows[each] for rows, each in zip(classes, chosen, strict=True)])
 
     return select_each
 

@@ -25,7 +25,7 @@ from derpll.storage.records import Record, Tensors, damaged
 
 Backbone = str | Callable[..., nn.Module] | None
 
-_TRAINING = ("weights", "momenta", "averages")
+_TRAINING = ("weights", "momenta", "averages", "trail")
 
 
 class BackboneNeeded(InputError):
@@ -101,14 +101,18 @@ class ModelDirectory:
 
     def save_checkpoint(self, task: int | str, checkpoint: Checkpoint) -> None:
         """`task` is an index in a run, or the hash of an update."""
-        position = {"task_index": task, "epochs_done": checkpoint.epochs_done}
+        position = {
+            "task_index": task,
+            "epochs_done": checkpoint.epochs_done,
+            "attack_steps": checkpoint.attack_steps,
+        }
         self.checkpoint.write(position, **{part: getattr(checkpoint, part) for part in _TRAINING})
 
     def open_checkpoint(self, task: int | str) -> Checkpoint | None:
         if not self.checkpoint.exists() or self.checkpoint.read()[0]["task_index"] != task:
             return None
-        position, parts = self.checkpoint.read(*_TRAINING)
-        return Checkpoint(position["epochs_done"], *parts)
+        position, parts = self.checkpoint.read(*_TRAINING, optional="trail")
+        return Checkpoint(position["epochs_done"], position.get("attack_steps", 1), *parts)
 
     def assemble(
         self, description: dict[str, Any], weights: Tensors, given: str | None

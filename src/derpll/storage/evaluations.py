@@ -108,6 +108,8 @@ class Folder(Ledger):
 class Archive(Folder):
     """Also keeps the images, as `.npy` files that are filled in place, so memory does not grow."""
 
+    wants_points = True
+
     def begin(
         self, scored: ImageSet, rows: Tensor, protocols: Sequence[str], threats: Sequence[Threat]
     ) -> None:

@@ -2,7 +2,7 @@
 
 import math
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 
@@ -14,10 +14,6 @@ class WeightAverage:
         self._live = {name: tensor for name, tensor in state.items() if tensor.is_floating_point()}
         self.tensors = {name: tensor.clone() for name, tensor in self._live.items()}
         self._blend = get_ema_multi_avg_fn(math.exp(-1 / span) if span else 0.0)
-
-    def restore(self, tensors: dict[str, Tensor]) -> None:
-        for name, tensor in self.tensors.items():
-            tensor.copy_(tensors[name])
 
     def update(self) -> None:
         if self.tensors:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from derpll.config import Recipe
 from derpll.data import ImageSet
@@ -14,10 +13,17 @@ from derpll.errors import InputError, unknown
 from derpll.memory import Memory
 from derpll.objectives import Batch, Method, find_method
 from derpll.runtime import Runtime, derive_generator
+from derpll.training.vigilance import RESCUE_STEPS
+
+_MOST_SPARED = 0.02
 
 
 class Batches:
-    """All batches have one size: the last of an epoch is filled up from a fresh shuffle."""
+    """All batches have one size: the last of an epoch is filled up from a fresh shuffle.
+
+    `watched` are the images and labels on which the attack is checked. A task that can spare them
+    does not train on them. `trail` holds each image's last perturbation, if attacks start there.
+    """
 
     def __init__(
         self, task: ImageSet, memory: Memory, method: Method, recipe: Recipe, runtime: Runtime
@@ -25,6 +31,13 @@ class Batches:
         self._runtime = runtime
         self._augment = recipe.augment or ()
         images, labels, rows = task.images, task.labels, _evened_out(task.labels)
+        watched = _watched(len(labels), recipe)
+        self.watched = runtime.pixels(images[watched]), labels[watched].to(runtime.device)
+        is_guarded = recipe.guard > 0 and recipe.attack_steps < RESCUE_STEPS
+        if is_guarded and len(watched) <= _MOST_SPARED * len(labels):
+            # A small class cannot spare any.
+            is_spare = labels.bincount()[labels[watched]] * _MOST_SPARED >= 1
+            rows = rows[~torch.isin(rows, watched[is_spare])]
         if method.memory == "pooled":
             rows = torch.cat([rows, len(labels) + torch.arange(len(memory))])
             images = torch.cat([images[:], memory.images])
@@ -33,6 +46,11 @@ class Batches:
         self._rows, self._labels, self._memory_images, self._memory_labels = (
             tensor.to(runtime.device) for tensor in (rows, labels, memory.images, memory.labels)
         )
+        self.trail: dict[str, Tensor] = {}
+        if recipe.attack_start == "previous":
+            self.trail["offsets"] = torch.zeros(
+                images.shape, dtype=torch.half, device=runtime.device
+            )
         # Batch norm needs two images.
         self._size = max(2, min(recipe.batch_size, len(rows)))
         self._replay_size = recipe.replay_size if len(memory) and method.memory != "none" else 0
@@ -53,6 +71,7 @@ class Batches:
         task_rows = self._rows[self._deal(len(self._rows), self._size, new)]
         memory_rows = self._deal(len(self._memory_labels), self._replay_size, old)
         for rows, recalled in zip(task_rows, memory_rows, strict=True):
+            places = self._places(rows, new.clone_state()) if self.trail else rows[:0]
             images = self._augmented(self._images[rows].to(self._runtime.device), new)
             memory_images = self._augmented(self._memory_images[recalled], old)
             if "paste" in self._augment and self._replay_size:
@@ -63,14 +82,30 @@ class Batches:
                 self._runtime.pixels(memory_images),
                 self._memory_labels[recalled],
                 self._log_shares,
+                self.trail["offsets"].take(places).float() if self.trail else places.float(),
             )
             yield self._mixed(batch, old) if "mix" in self._augment else batch
+            for trail in self.trail.values():
+                # A pixel may come up twice, and a maximum does not depend on the order.
+                trail.view(-1).scatter_reduce_(
+                    0, places.flatten(), batch.offsets.half().flatten(), "amax", include_self=False
+                )
+
+    def _places(self, rows: Tensor, generator: torch.Generator) -> Tensor:
+        """For each pixel of the augmented images, where in the task it comes from."""
+        channels, height, width = self._images.shape[1:]
+        grid = torch.arange(height * width, dtype=torch.float32, device=rows.device)
+        moved = self._augmented(grid.view(height, width).expand(len(rows), 1, -1, -1), generator)
+        planes = rows[:, None] * channels + torch.arange(channels, device=rows.device)
+        return planes[:, :, None, None] * (height * width) + moved.long()
 
     def _mixed(self, batch: Batch, generator: torch.Generator) -> Batch:
         images, labels = batch.joined()
-        images, targets = mix(images, F.one_hot(labels, len(self._log_shares)).float(), generator)
+        classes = torch.arange(len(self._log_shares), device=labels.device)
+        images, targets = mix(images, (labels[:, None] == classes).float(), generator)
         images, new = self._runtime.pixels(images), self._size
-        return Batch(images[:new], targets[:new], images[new:], targets[new:], self._log_shares)
+        parts = images[:new], targets[:new], images[new:], targets[new:]
+        return Batch(*parts, self._log_shares, batch.offsets)
 
     def _deal(self, count: int, size: int, generator: torch.Generator) -> Tensor:
         """An epoch's rows of `size` indices below `count`, which all come up equally often."""
@@ -100,6 +135,11 @@ def augmentations(recipe: Recipe, source: str, mirrorable: bool | None) -> tuple
     if "flip" in recipe.augment and mirrorable is False:
         raise InputError(f"Mirroring changes what {source} shows. Take flip out of augment.")
     return tuple(name for name in AUGMENTATIONS if name in recipe.augment)
+
+
+def _watched(count: int, recipe: Recipe) -> Tensor:
+    order = torch.randperm(count, generator=derive_generator(recipe.seed, "watched"))
+    return order[: recipe.guard or Recipe.guard]
 
 
 def _evened_out(labels: Tensor) -> Tensor:

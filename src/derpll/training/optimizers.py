@@ -1,5 +1,7 @@
 """The optimizer, its schedule, and its state as named tensors."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -13,12 +15,18 @@ _SGD_STATE = "momentum_buffer"
 
 
 def create_optimizer(model: nn.Module, recipe: Recipe) -> Optimizer:
-    weights, decay = model.parameters(), recipe.weight_decay
+    weights, decay = [*model.parameters()], recipe.weight_decay
     if recipe.optimizer == "adamw":
         return torch.optim.AdamW(weights, recipe.lr, weight_decay=decay, fused=True)
-    return torch.optim.SGD(
-        weights, recipe.lr, _MOMENTUM, weight_decay=decay, nesterov=True, foreach=True
+    # Only a fused step can be skipped, after an overflow in fp16, without a read from the GPU.
+    kernel: dict[str, Any] = {"fused" if weights[0].is_cuda else "foreach": True}
+    sgd = torch.optim.SGD(
+        weights, recipe.lr, _MOMENTUM, weight_decay=decay, nesterov=True, **kernel
     )
+    # A first step that is skipped would leave these unset.
+    for weight in (each for each in weights if each.is_cuda):
+        sgd.state[weight][_SGD_STATE] = torch.zeros_like(weight)
+    return sgd
 
 
 def one_cycle(progress: float) -> float:
