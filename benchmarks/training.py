@@ -1,90 +1,114 @@
-"""ResNet-18 PGD-10 training: derpll beside torchattacks in a plain loop, in alternating rounds.
+"""PGD-10 training: derpll beside its peers, in interleaved rounds, each in a new process.
 
-Both sides do the same work: the same network, batches of 128 CIFAR-sized images, ten attack steps
-of 2/255 within 8/255, and one SGD step. derpll's time also covers its augmentation and its set-up.
+Every side takes the same network, batches of 128, ten attack steps of 2/255 within 8/255, and one
+SGD step. derpll also augments. Steps that warm the kernels up are not timed.
 """
 
 import argparse
+import multiprocessing
+import resource
 import statistics
 import sys
-import time
-from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
 
 import torch
-import torchattacks
-from torch.nn import functional as F
+from sides import SIDES
+from torch.utils.benchmark import Timer
+from torch.utils.flop_counter import FlopCounterMode
 
 from derpll.config import Recipe
 from derpll.data import ImageSet
-from derpll.events import EpochEnded, Event
-from derpll.learner import Learner
+from derpll.models import build
 from derpll.runtime import Runtime
 
-TARGET = 2.3
-RECIPE = Recipe(
-    method="finetune",
-    backbone="resnet18",
-    attack_steps=10,
-    epochs=1,
-    lr=0.01,
-    augment=("crop", "flip"),
-)
+ATTACK_STEPS = 10
 
 
-def ours(task: ImageSet, runtime: Runtime) -> float:
-    """Seconds to the end of the epoch. Only so short a task has work after that."""
-    learner, moments = Learner.create(task.image_shape, RECIPE, runtime), [time.perf_counter()]
+class Work(NamedTuple):
+    """The targets are ratios to the faster untuned peer, and to the tuned one."""
 
-    def mark(event: Event) -> None:
-        if isinstance(event, EpochEnded):
-            moments.append(time.perf_counter())
-
-    learner.learn(task, mark)
-    return moments[1] - moments[0]
+    backbone: str
+    size: int
+    cpu_steps: int
+    target: float
+    tuned_target: float = 1
 
 
-def peer(task: ImageSet, runtime: Runtime) -> float:
-    model = Learner.create(task.image_shape, RECIPE, runtime).model
-    model.add_task(task.classes)
-    model.to(runtime.device).train()
-    optimizer = torch.optim.SGD(model.parameters(), RECIPE.lr, momentum=0.9, weight_decay=5e-4)
-    attack = torchattacks.PGD(model, RECIPE.eps, alpha=2 / 255, steps=RECIPE.attack_steps)
-    start = time.perf_counter()
-    for rows in torch.arange(len(task)).split(RECIPE.batch_size):
-        images = task.images[rows].to(runtime.device) / 255
-        labels = task.labels[rows].to(runtime.device)
-        loss = F.cross_entropy(model(attack(images, labels)), labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-    runtime.wait()
-    return time.perf_counter() - start
+WORKS = {
+    "resnet18": Work("resnet18", 32, 1, 4, 2),
+    "small": Work("small", 32, 12, 3),
+    "timm": Work("timm/resnet18.a1_in1k", 96, 1, 3),
+}
 
 
-def images_a_second(side: Callable[..., float], steps: int, runtime: Runtime) -> float:
-    count = steps * RECIPE.batch_size
-    images = torch.randint(256, (count, 3, 32, 32), dtype=torch.uint8)
-    return count / side(ImageSet(images, torch.arange(count) % 10, tuple(range(10))), runtime)
+def measure(side: str, work: Work) -> tuple[float, float]:
+    """Images a second, and the peak memory in GB: the GPU's, or else the process's."""
+    is_gpu = Runtime.select().device.type == "cuda"
+    warm_up, steps = (5, 100) if is_gpu else (1, work.cpu_steps * (3 if side == "derpll" else 1))
+    recipe = Recipe(
+        method="finetune",
+        backbone=work.backbone,
+        attack_steps=ATTACK_STEPS,
+        epochs=1,
+        lr=0.01,
+        augment=("crop", "flip"),
+    )
+    count = (warm_up + steps) * recipe.batch_size
+    images = torch.randint(256, (count, 3, work.size, work.size), dtype=torch.uint8)
+    task = ImageSet(images, torch.arange(count) % 10, tuple(range(10)))
+    speed = steps * recipe.batch_size / SIDES[side](task, recipe, warm_up)
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return speed, (torch.cuda.max_memory_reserved() if is_gpu else resident) / 1e9
+
+
+def share_of_peak(work: Work, speed: float) -> str:
+    """An attack step is two passes' worth of multiplications, and the training step three."""
+    runtime, shape = Runtime.select(), (3, work.size, work.size)
+    with FlopCounterMode(display=False) as counter:
+        build(work.backbone, shape).trunk(torch.zeros(1, *shape))
+    reached = counter.get_total_flops() * (2 * ATTACK_STEPS + 3) * speed
+    side = 8192 if runtime.device.type == "cuda" else 2048
+    matrix = torch.randn(side, side).to(runtime.device, runtime.dtype)
+    timer = Timer("m @ m", globals={"m": matrix}, num_threads=torch.get_num_threads())
+    peak = 2 * side**3 / timer.blocked_autorange(min_run_time=1).median
+    return f"{reached / 1e12:.2f} TFLOP/s, {reached / peak:.0%} of a {runtime.precision} matmul"
+
+
+def compare(name: str, sides: list[str], rounds: int) -> bool:
+    work, spawning = WORKS[name], multiprocessing.get_context("spawn")
+    found: dict[str, list[tuple[float, float]]] = {side: [] for side in sides}
+    with ProcessPoolExecutor(1, spawning, max_tasks_per_child=1) as pool:
+        for _ in range(rounds):
+            for side in sides:
+                found[side].append(pool.submit(measure, side, work).result())
+    ours, peaks = found.pop("derpll"), []
+    speed, peak = statistics.median(s for s, _ in ours), max(memory for _, memory in ours)
+    print(f"{name}: derpll {speed:.1f} images/s, {peak:.2f} GB; {share_of_peak(work, speed)}")
+    is_met = True
+    for side, theirs in found.items():
+        ratios = [fast / slow for (fast, _), (slow, _) in zip(ours, theirs, strict=True)]
+        ratio, tuned = statistics.median(ratios), side.startswith("tuned")
+        target = 1 if not Runtime.select().is_tuned else work.tuned_target if tuned else work.target
+        peaks.append(max(memory for _, memory in theirs))
+        print(
+            f"  {ratio:.2f}x {side} ({min(ratios):.2f} to {max(ratios):.2f}; target {target}x), "
+            f"which takes {peaks[-1]:.2f} GB"
+        )
+        is_met &= ratio >= target
+    return is_met and peak <= min(peaks)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--peers", nargs="+", choices=list(SIDES)[1:], default=list(SIDES)[1:])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, help="in a round; default: 2, or 100 on a GPU")
     arguments = parser.parse_args()
-    runtime = Runtime.select()
-    steps = arguments.steps or (2 if runtime.device.type == "cpu" else 100)
-    print(runtime.describe())
-    for side in (ours, peer):
-        images_a_second(side, 1, runtime)  # Warms the kernels up.
-    ratios = []
-    for _ in range(arguments.rounds):
-        fast, plain = (images_a_second(side, steps, runtime) for side in (ours, peer))
-        ratios.append(fast / plain)
-        print(f"derpll {fast:.1f}, torchattacks {plain:.1f} images a second: {ratios[-1]:.2f}x")
-    ratio = statistics.median(ratios)
-    print(f"median {ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f}); target {TARGET}x")
-    return int(ratio < TARGET)
+    print(Runtime.select(attack_steps=ATTACK_STEPS).describe())
+    sides = ["derpll", *arguments.peers]
+    met = [compare(name, sides, arguments.rounds) for name in arguments.work]
+    return int(not all(met))
 
 
 if __name__ == "__main__":

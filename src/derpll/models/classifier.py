@@ -1,5 +1,6 @@
 """A backbone under a head that grows."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -97,4 +98,7 @@ class Tail(nn.Module):
 
 
 def _pooled(features: Tensor) -> Tensor:
-    return features.mean(tuple(range(2, features.ndim))) if features.ndim > 2 else features
+    if features.ndim == 2:
+        return features
+    # Not `mean`, whose gradient leaves channels-last and slows the layers before it.
+    return features.sum(tuple(range(2, features.ndim))) / math.prod(features.shape[2:])

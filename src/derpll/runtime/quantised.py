@@ -36,7 +36,10 @@ class Int8Convolution(nn.Module):
         self._stride, self._padding = conv.stride[0], int(conv.padding[0])
         is_wide = conv.in_channels >= _FEWEST_CHANNELS
         self._kernel = _Kernel(conv.weight, conv.bias, self._stride) if is_wide else None
-        self._adjoint = _Kernel(_adjoint(conv.weight, self._stride, self._padding), None, 1)
+        self._adjoint = None
+        # At a stride, much of the adjoint is zeros. That pays only where bf16 idles, in a stem.
+        if self._stride == 1 or not is_wide:
+            self._adjoint = _Kernel(_adjoint(conv.weight, self._stride, self._padding), None, 1)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return _Linearly.apply(inputs, self)
@@ -44,7 +47,11 @@ class Int8Convolution(nn.Module):
     def output(self, inputs: Tensor) -> Tensor:
         return self._kernel(inputs, self._padding) if self._kernel else self.conv(inputs)
 
-    def input_gradient(self, gradient: Tensor, height: int, width: int) -> Tensor:
+    def input_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
+        if self._adjoint is None:
+            weight, geometry = self.conv.weight, (self._stride, self._padding)
+            return torch.nn.grad.conv2d_input(shape, weight, gradient.to(weight.dtype), *geometry)
+        height, width = shape[2:]
         stride, reach = self._stride, self._adjoint.size - 1
         lead = math.ceil(self._padding / stride)
         rows, columns = math.ceil(height / stride), math.ceil(width / stride)
@@ -61,12 +68,12 @@ class Int8Convolution(nn.Module):
 class _Linearly(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, layer: Int8Convolution) -> Tensor:
-        context.layer, context.size = layer, inputs.shape[2:]
+        context.layer, context.shape = layer, inputs.shape
         return layer.output(inputs)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return context.layer.input_gradient(gradient, *context.size), None
+        return context.layer.input_gradient(gradient, context.shape), None
 
 
 class _Kernel:
