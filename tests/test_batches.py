@@ -25,7 +25,7 @@ def numbers(images):
 
 def batches(method="calibrated", new=70, old=12, **changes):
     task = ImageSet(numbered(0, new), 2 + torch.arange(new) % 2, tuple("abcd"))
-    memory = Memory(numbered(200, 200 + old), torch.arange(old) % 2)
+    memory = Memory.of(numbered(200, 200 + old), torch.arange(old) % 2)
     return Batches(task, memory, METHODS[method], replace(RECIPE, **changes), PLAIN)
 
 

@@ -18,12 +18,14 @@ from derpll.data.reading import keys_of
 from derpll.errors import InputError
 from derpll.evaluation import attack_name
 from derpll.events import Checkpoint, Listener, Progressed, ignore
-from derpll.memory import Memory, ranks_in_class
+from derpll.memory import Allowance, Memory, Room, condense, ranks_in_class, require_room
 from derpll.models import Classifier, build, check_backbone
 from derpll.objectives import find_method
-from derpll.runtime import FrozenCopy, Runtime, derive_generator, seeded
+from derpll.runtime import Runtime, derive_generator, seeded
 from derpll.selection import SELECTORS, Pool, choose_from
 from derpll.training import Batches, Training
+
+_MOST_COMPRESSION = 20
 
 
 def check_names(settings: Settings | Update) -> None:
@@ -54,55 +56,38 @@ class Learner:
         task: ImageSet,
         listen: Listener = ignore,
         checkpoint: Checkpoint | None = None,
-        reserved: Tensor | int = 0,
+        reserved: Memory | None = None,
     ) -> None:
         """Learn `task`, of new classes or known ones. If that is cut short, nothing has changed.
 
-        `reserved` says, for each logit, how much of its class's memory is taken by other images.
+        `reserved` are other stored images, which count against the memory's limits.
         """
-        method = find_method(self.recipe.method)
         Threat(self.recipe.eps, self.recipe.norm).check_against(task.image_shape)
         classes = self.classes_after(task)
-        index, known = len(self.model.tasks), len(self.model.classes)
+        allowance = Allowance.of(self.recipe, task.image_shape, len(classes))
+        require_room(allowance, task)
         with self.runtime.isolated():
             model = deepcopy(self.model)
             self.runtime.place(model)
-            teacher = self.runtime.freeze(model) if known else None
-            if new := classes[known:]:
+            teacher = self.runtime.freeze(model) if model.classes else None
+            if new := classes[len(model.classes) :]:
                 model.add_task(new)
-            before = deepcopy(model)
-            task = task.relabelled(classes)
-            self._train(model, teacher, task, listen, checkpoint)
-            room = self.recipe.memory - reserved - self.memory.sizes(len(classes))
-            if method.memory != "none" and len(pool := _candidates(task, room, self.memory)):
+            before, task = deepcopy(model), task.relabelled(classes)
+            method = find_method(self.recipe.method)
+            recipe = replace(self.recipe, ramp=0) if len(self.memory) else self.recipe
+            batches = Batches(task, self.memory, method, recipe, self.runtime)
+            with self.runtime.stepping():
+                training = Training(model, teacher, batches, self._index, recipe, self.runtime)
+                training.run(listen, checkpoint)
+            del training, batches
+            if method.memory != "none":
                 listen(Progressed("selecting", 0, 1))
-                images, labels = pool.images[:], pool.labels
-                generator = derive_generator(self.recipe.seed, index, "selection")
-                recipe = replace(self.recipe, memory=int(room[labels].max()))
-                rows = choose_from(
-                    Pool(images, labels, model, self.runtime, generator, recipe, before)
-                )
+                reserved = reserved or Memory.empty(task.image_shape)
+                room = allowance.room_beside(self.memory, reserved)
+                memory = self.memory.extended(self._select(task, allowance, room, model, before))
                 listen(Progressed("selecting", 1, 1))
-                chosen = Memory(images, labels).take(rows)
-                chosen = chosen.take(ranks_in_class(chosen.labels) < room[chosen.labels])
-                self.memory = self.memory.extended(chosen.images, chosen.labels)
+                self.memory = memory.take(allowance.admits(memory, reserved))
         self.model = model
-
-    def _train(
-        self,
-        model: Classifier,
-        teacher: FrozenCopy | None,
-        task: ImageSet,
-        listen: Listener,
-        checkpoint: Checkpoint | None,
-    ) -> None:
-        recipe = replace(self.recipe, ramp=0) if len(self.memory) else self.recipe
-        batches = Batches(task, self.memory, find_method(recipe.method), recipe, self.runtime)
-        with self.runtime.stepping():
-            training = Training(
-                model, teacher, batches, len(self.model.tasks), recipe, self.runtime
-            )
-            training.run(listen, checkpoint)
 
     def classes_after(self, task: ImageSet) -> list[ClassName]:
         """A class stays in the task that first brought it."""
@@ -114,14 +99,43 @@ class Learner:
             )
         return classes
 
+    @property
+    def _index(self) -> int:
+        return len(self.model.tasks)
 
-def _candidates(task: ImageSet, room: Tensor, memory: Memory) -> ImageSet:
+    def _select(
+        self, task: ImageSet, limit: Allowance, room: Room, model: Classifier, before: Classifier
+    ) -> Memory:
+        """Among the images as they will be decoded. A few more may be chosen than fit."""
+        if not len(candidates := _candidates(task, limit, room, self.memory)):
+            return Memory.empty(task.image_shape)
+        images, labels = candidates.images[:], candidates.labels
+        coded, quota = None, min(int(room.images[labels].max()), len(labels))
+        if limit.counts_bytes:
+            coded, quota = condense(images, labels, room)
+        generator = derive_generator(self.recipe.seed, self._index, "selection")
+        recipe = replace(self.recipe, memory=quota)
+        seen = coded.images if coded else images
+        pool = Pool(seen, labels, model, self.runtime, generator, recipe, before)
+        rows = choose_from(pool)
+        chosen = coded.take(rows) if coded else Memory.of(images[rows], labels[rows])
+        if find_method(recipe.method).keeps_logits:
+            return replace(chosen, logits=pool.take(rows).describe().logits.half())
+        return chosen
+
+
+def _candidates(task: ImageSet, limit: Allowance, room: Room, memory: Memory) -> ImageSet:
     """The images that `memory` lacks and has room for; from a task on disk, as many as fit."""
-    wanted = room[task.labels] > 0
+    wanted = ((room.images > 0) & (room.bytes > 0))[task.labels]
     if not isinstance(task.images, Tensor):
-        each = BYTES_IN_MEMORY // math.prod(task.image_shape) // len(task.labels.unique())
-        wanted &= ranks_in_class(task.labels) < room[task.labels].clamp(min=each)
+        each = (
+            BYTES_IN_MEMORY // (pixels := math.prod(task.image_shape)) // len(task.labels.unique())
+        )
+        needed = room.images
+        if limit.counts_bytes:
+            needed = needed.minimum((room.bytes // pixels + 1) * _MOST_COMPRESSION)
+        wanted &= ranks_in_class(task.labels) < needed[task.labels].clamp(min=each)
     again = wanted & torch.isin(task.labels, memory.labels)
     if again.any():
-        wanted[again] = ~torch.isin(keys_of(task.images[again]), keys_of(memory.images))
+        wanted[again] = ~torch.isin(keys_of(task.images[again]), memory.keys)
     return task if wanted.all() else task.take(wanted)

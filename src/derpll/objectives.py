@@ -20,6 +20,7 @@ Network = Callable[[Tensor], Tensor]
 Losses = dict[str, Tensor]
 
 _TEMPERATURE = 2.0
+_REPLAYED_LABEL_WEIGHT = 1.0
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Batch:
 
     Labels are positions of logits; under the augmentation `mix`, a distribution over them.
     `offsets` are the perturbations that `images` last had, if attacks start from those.
+    `memory_logits` are those kept with `memory_images`, and are NaN for classes that came later.
     """
 
     images: Tensor
@@ -36,6 +38,7 @@ class Batch:
     memory_labels: Tensor
     log_shares: Tensor
     offsets: Tensor = field(default_factory=lambda: torch.empty(0))
+    memory_logits: Tensor = field(default_factory=lambda: torch.empty(0, 0))
 
     def joined(self) -> tuple[Tensor, Tensor]:
         images = torch.cat([self.images, self.memory_images])
@@ -119,6 +122,44 @@ def derpll(batch: Batch, student: Student, teacher: Network | None) -> Losses:
     }
 
 
+def flair(batch: Batch, student: Student, teacher: Network | None) -> Losses:
+    """E [BCE(f(x'), [σ(g(x')), y_new]) + γ KL(g(x') - g(x) ‖ f_old(x') - f_old(x))].
+
+    Cho, Lee and Kim (2025). Summing BCE over the logits weights old and new by their shares.
+    """
+    images, labels = batch.joined()
+    perturbed = student.attack_labels(images, labels)
+    classes = torch.arange(len(batch.log_shares), device=labels.device)
+    targets = labels if labels.ndim == 2 else (labels[:, None] == classes).float()
+    losses = {}
+    if teacher is None:
+        logits = student(perturbed)
+    else:
+        both = torch.cat([perturbed, images])
+        (logits, clean), (taught, taught_clean) = student(both).chunk(2), teacher(both).chunk(2)
+        targets = torch.cat([taught.sigmoid(), targets[:, taught.shape[1] :]], dim=1)
+        losses["distillation"] = divergence(taught - taught_clean, logits - clean).mean()
+    errors = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    return {"label": errors.sum(1).mean(), **losses}
+
+
+def dark_replay(batch: Batch, student: Student, teacher: Network | None) -> Losses:
+    """E CE(f(x'), y) + β E_M CE(f(x'), y) + γ E_M (f(x') - z)², with z the logits kept with x.
+
+    DER++ (Buzzega et al., 2020), on adversarial images.
+    """
+    images, labels = batch.joined()
+    logits, new = student(student.attack_labels(images, labels)), len(batch.images)
+    errors = F.cross_entropy(logits, labels, reduction="none")
+    if not (kept := batch.memory_logits).numel():
+        return {"label": errors.mean()}
+    drift = (logits[new:, : kept.shape[1]] - kept.nan_to_num()).square() * kept.isfinite()
+    return {
+        "label": errors[:new].mean() + _REPLAYED_LABEL_WEIGHT * errors[new:].mean(),
+        "distillation": drift.sum() / kept.isfinite().sum().clamp(min=1),
+    }
+
+
 def divergence(teacher_logits: Tensor, student_logits: Tensor) -> Tensor:
     """KL(teacher ‖ student) for each image, over the teacher's classes."""
     target = teacher_logits.log_softmax(1)
@@ -139,12 +180,15 @@ class Method:
     gamma: float = 0.0
     pastes: bool = False
     all_at_once: bool = False
+    keeps_logits: bool = False
 
 
 METHODS = {
     "calibrated": Method(calibrated, "drawn", gamma=1.0, pastes=True),
     "derpll": Method(derpll, "pooled", gamma=0.1),
     "derpll-literal": Method(derpll, "drawn", gamma=0.1),
+    "flair": Method(flair, "drawn", gamma=1.0, pastes=True),
+    "der++": Method(dark_replay, "drawn", gamma=0.3, pastes=True, keeps_logits=True),
     "finetune": Method(adversarial, "none"),
     "replay": Method(adversarial, "drawn", pastes=True),
     "joint": Method(adversarial, "none", all_at_once=True),

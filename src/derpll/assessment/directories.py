@@ -10,7 +10,7 @@ from derpll.assessment.sitting import Sitting
 from derpll.attacks import Threat
 from derpll.config.resolve import resolve
 from derpll.data import ImageSet, Source, open_dataset
-from derpll.data.reading import keys_of, read
+from derpll.data.reading import read
 from derpll.data.splits import hold_out
 from derpll.errors import InputError, some
 from derpll.evaluation import PROTOCOLS, Subject
@@ -111,7 +111,7 @@ def _read(
         )
     if strangers:
         listen(Notice(f"Leaving out {some(strangers)}, which the model has not learned."))
-    seen = int(torch.isin(found.keys, keys_of(history.memory.images)).sum())
+    seen = int(torch.isin(found.keys, history.memory.keys).sum())
     doubts = [f"The model trained on at least {seen:,} of these images, which flatters it."]
     return (
         "given" if split == "train" else split,

@@ -79,17 +79,18 @@ else:
         dataset="Default: cifar10, downloaded unless you give --data-dir.",
         preset="quick or paper. Default: quick.",
         method="Default: derpll.",
-        averaging="Default: 0.",
+        **dict.fromkeys(("averaging", "guard"), "Default: 0."),
         **dict.fromkeys(("selector", "memory", "gamma"), "Default: the experiment's."),
     )
     LearnFlags = _flags(
         Update,
         str,
-        memory="The most images of a class that the directory holds, held-out ones included. "
-        f"Default: {PRESETS['photos'].get('memory', Update.memory)}.",
+        memory="The most images of a class that the directory holds, held-out ones included.",
+        memory_bytes="The most bytes that they take: 300kB, or 100images for so many raw images. "
+        f"Default: {PRESETS['photos']['memory_bytes']}.",
         augment="Any of crop, zoom, flip, paste and mix, or none. Default: zoom,mix.",
-        method="calibrated, derpll, derpll-literal, finetune, replay or module:function. "
-        "Default: calibrated.",
+        method="calibrated, derpll, derpll-literal, flair, der++, finetune, replay or "
+        "module:function. Default: calibrated.",
     )
 
 Config = Annotated[

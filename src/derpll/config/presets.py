@@ -23,7 +23,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "subset": 200,
     },
     "photos": {
-        "memory": 130,
+        "memory": None,
+        "memory_bytes": "100images",
         "eps": 4 / 255,
         "ramp": 0.3,
         "epochs": None,

@@ -1,13 +1,15 @@
 """From flags, a config file and a preset to validated settings."""
 
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_type_hints
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ByteSize, ConfigDict, TypeAdapter, ValidationError
 
 from derpll.config.plugins import PLUGGABLE, Plugin
 from derpll.config.presets import (
@@ -19,6 +21,8 @@ from derpll.config.presets import (
     USUAL_SIZES,
 )
 from derpll.config.settings import (
+    IMAGES,
+    MEMORY_LIMITS,
     NAMED_DATASETS,
     SAMPLE_DATASET,
     SWITCH,
@@ -64,9 +68,15 @@ def with_preset(preset: str, given: Mapping[str, Any], is_adopted: bool = False)
         usual = usual | OPTIMIZER_DEFAULTS[given["optimizer"]]
     if given.get("norm") == "l2":
         usual = usual | {"eps": USUAL_EPS["l2"]}
-    chosen = {**usual, **given}
+    chosen = overridden(usual, given)
     check_radius(chosen.get("eps", 0), chosen.get("norm", "linf"))
     return SELECTOR_DEFAULTS.get(chosen.get("selector", ""), {}) | chosen
+
+
+def overridden(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """A limit on the memory replaces all of the earlier limits."""
+    lifted = dict.fromkeys(MEMORY_LIMITS if later.keys() & set(MEMORY_LIMITS) else ())
+    return {**earlier, **lifted, **later}
 
 
 def check_radius(eps: float, norm: str) -> None:
@@ -134,6 +144,8 @@ def _plain(name: str, value: Any) -> Any:
         return value.lower()
     if isinstance(value, str) and METAVARS[name] == "LIST":
         return split_commas(value)
+    if isinstance(value, str) and METAVARS[name] == "SIZE":
+        return _size(name, value)
     if isinstance(value, str) and METAVARS[name] == "X":
         top, slash, bottom = value.partition("/")
         try:
@@ -144,6 +156,21 @@ def _plain(name: str, value: Any) -> Any:
                 "8/255."
             ) from None
     return value
+
+
+def _size(name: str, text: str) -> int | str:
+    if counted := re.fullmatch(rf"\s*0*([1-9][0-9]{{0,8}})\s*{IMAGES}?\s*", text, re.IGNORECASE):
+        return counted[1] + IMAGES
+    # Pydantic would read the start of "1,000kB" and drop the rest.
+    if re.fullmatch(r"\s*[0-9.]+\s*([kmgt]i?)?b?\s*", text, re.IGNORECASE):
+        with suppress(ValidationError):
+            return int(
+                TypeAdapter(ByteSize).validate_python(re.sub("(?i)b?$", "b", text.strip(), count=1))
+            )
+    raise InputError(
+        f"{name} cannot be {text!r}: write a size such as 30720, 300kB or 2MiB, or 100{IMAGES} for "
+        "the bytes of so many raw images."
+    )
 
 
 def _read_config(path: Path, check: Check) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Every setting, once: its type, its limits, its help, and its value under the `quick` preset."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le, Lt
@@ -8,6 +8,7 @@ from annotated_types import Ge, Gt, Le, Lt
 SAMPLE_DATASET = "fashion-sample"
 NAMED_DATASETS = ("cifar10", "cifar100", "mnist", "fashion-mnist", SAMPLE_DATASET)
 TIMM = "timm/"
+IMAGES = "images"
 SWITCH = ""
 """The metavar of a flag that takes no value."""
 
@@ -43,13 +44,33 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Recipe(Selection):
+class MemoryLimits:
+    """All that are set hold together. A size is in bytes, or is a count that ends in `IMAGES`."""
+
+    memory: Annotated[int, Ge(1)] | None = _setting(100, "N", "Images remembered for each class.")
+    memory_bytes: Annotated[int, Ge(1)] | str | None = _setting(
+        None, "SIZE", "Bytes for each class, filled with compressed images: 300kB or 100images."
+    )
+    memory_total: Annotated[int, Ge(1)] | None = _setting(
+        None, "N", "Images for all classes together, shared out again as classes arrive."
+    )
+    memory_total_bytes: Annotated[int, Ge(1)] | str | None = _setting(
+        None, "SIZE", "Bytes for all classes together, shared out in the same way."
+    )
+
+
+MEMORY_LIMITS = tuple(limit.name for limit in fields(MemoryLimits))
+
+
+@dataclass(frozen=True)
+class Recipe(MemoryLimits, Selection):
     """How a task is learned."""
 
     method: str = _setting(
         "calibrated",
         "NAME",
-        "calibrated, derpll, derpll-literal, finetune, replay, joint or module:function.",
+        "calibrated, derpll, derpll-literal, flair, der++, finetune, replay, joint or "
+        "module:function.",
     )
     selector: str = _setting(
         "kernel-herding",
@@ -57,7 +78,6 @@ class Recipe(Selection):
         "kernel-herding, bilevel, bilevel-paper, influence, herding, random or module:function.",
     )
     backbone: str = _setting("small", "NAME", "small, resnet18, timm/NAME or module:function.")
-    memory: Annotated[int, Ge(1)] = _setting(100, "N", "Images remembered for each class.")
     eps: Annotated[float, Ge(0)] = _setting(
         8 / 255, "X", "The attacker's radius, for pixels in [0, 1]: 8/255 or 0.0314."
     )

@@ -11,13 +11,14 @@ from typing import Any
 from filelock import FileLock
 
 from derpll.config import Selection
+from derpll.config.settings import MEMORY_LIMITS
 from derpll.data import ClassName
-from derpll.objectives import METHODS, adversarial, derpll
+from derpll.objectives import METHODS, adversarial, dark_replay, derpll
 from derpll.storage import ModelDirectory
 
 # These act only once there is a memory or a teacher, or only through the first task's classes.
 _LATER = (
-    *("selector", "memory", "replay_size", "averaging", "class_order", "num_tasks"),
+    *("selector", *MEMORY_LIMITS, "replay_size", "averaging", "class_order", "num_tasks"),
     *(setting.name for setting in fields(Selection)),
 )
 
@@ -28,8 +29,8 @@ def first_task_key(identity: dict[str, Any], classes: Sequence[ClassName]) -> st
     decisive["augment"] = [name for name in identity["augment"] if name != "paste"]
     if method := METHODS.get(identity["method"]):
         del decisive["gamma"]
-        # Without a teacher, the paper's objective is plain adversarial training.
-        if method.objective in (adversarial, derpll):
+        # Without a teacher, these are all plain adversarial training.
+        if method.objective in (adversarial, dark_replay, derpll):
             del decisive["method"]
     return hashlib.sha256(json.dumps([decisive, classes]).encode()).hexdigest()[:16]
 

@@ -34,6 +34,7 @@ _UNSTATED = {
     "norm": "linf",
     "attack_start": "random",
     "guard": 0,
+    **dict.fromkeys(("memory_bytes", "memory_total", "memory_total_bytes")),
 }
 _MEASURED = ("seconds", "losses", "finals", "attacks")
 _OUTPUTS = ("results.json", "results.csv", "model.json", "checkpoint.json")

@@ -10,6 +10,7 @@ from derpll.config import Settings
 from derpll.data import ClassName, Dataset, ImageSet
 from derpll.data.splits import hold_out
 from derpll.errors import InputError, unknown
+from derpll.memory import Allowance, require_room
 from derpll.objectives import find_method
 from derpll.runtime import derive_generator
 from derpll.training import augmentations
@@ -44,6 +45,8 @@ def plan(settings: Settings, dataset: Dataset) -> tuple[Settings, Stream]:
         train, scored = hold_out(train, settings.validation)
     _require_images(settings, train, [[name] for name in order], "training")
     _require_images(settings, scored, tasks, "validation" if settings.validation else "test")
+    allowance = Allowance.of(settings, train.image_shape, len(order))
+    require_room(allowance, train)
     settled = replace(
         settings,
         class_order=tuple(order),

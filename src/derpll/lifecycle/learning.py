@@ -23,17 +23,17 @@ from derpll.lifecycle.planning import (
     first_model,
     given_settings,
     lasting_flags,
-    limits_of,
     refuse_late_adoption,
     settle_update,
 )
 from derpll.lifecycle.resuming import checkpoints, lesson_of
+from derpll.memory import Allowance
 from derpll.models import BACKBONES
 from derpll.reporting import show_progress
 from derpll.reporting.updates import refusal
 from derpll.reporting.wording import threat_text
 from derpll.runtime import Runtime, team
-from derpll.storage import History, ModelDirectory, Version, damaged
+from derpll.storage import History, Limits, ModelDirectory, Version, damaged
 from derpll.storage.directory import recipe_fields
 
 
@@ -136,7 +136,7 @@ def _update(
     classes = learner.classes_after(new.images)
     number = history.versions[-1].number + 1 if history.versions else 1
     if history.versions:
-        _make_way(history, settings, listen)
+        _make_way(history, settings, len(classes), listen)
     division = divide(new, listing, classes, history, listen)
     _check(division, history, settings, old.classes, listing)
     _announce(division, history, learner, listen)
@@ -144,11 +144,12 @@ def _update(
 
     learner.memory = history.memory
     save, checkpoint = checkpoints(history, learner, lesson, listen)
-    learner.learn(division.train, save, checkpoint, division.held_out.sizes(len(classes)))
+    learner.learn(division.train, save, checkpoint, division.held_out)
 
     update = {"version": number, **appraise(old, learner, division, settings.attack, listen)}
     report = _gated(update, settings.max_drop, history.in_use)
-    history.memory, history.held_out = learner.memory, division.held_out
+    history.remember(learner.memory)
+    history.held_out = division.held_out
     earlier = history.current.partly_stored if history.versions else []
     version = Version(
         number,
@@ -165,7 +166,7 @@ def _update(
     return report
 
 
-def _make_way(history: History, settings: Update, listen: Listener) -> None:
+def _make_way(history: History, settings: Update, class_count: int, listen: Listener) -> None:
     """Nothing is deleted on disk unless the update is accepted."""
     before, newest = history.image_count, history.versions[-1].number
     history.drop_later_versions()
@@ -173,9 +174,9 @@ def _make_way(history: History, settings: Update, listen: Listener) -> None:
         gone = f"what came after version {history.in_use}"
         listen(Notice(f"This update deletes {gone}, with {before - history.image_count:,} images."))
     before = history.image_count
-    history.limit_to(limits_of(settings))
+    history.limit_to(Limits.among(vars(settings)), class_count)
     if over := before - history.image_count:
-        listen(Notice(f"This update deletes {over:,} stored images that are over the new limits."))
+        listen(Notice(f"This update deletes {over:,} stored images that are over the limits."))
 
 
 def _check(
@@ -202,8 +203,10 @@ def _announce(division: Division, history: History, learner: Learner, listen: Li
     recipe, runtime, train = learner.recipe, learner.runtime, division.train
     if division.copies:
         listen(Notice(f"Not training on {division.copies:,} copies of held-out images."))
-    count = len(train.classes)
-    is_full = history.memory.sizes(count) + history.held_out.sizes(count) >= recipe.memory
+    allowance = Allowance.of(recipe, train.image_shape, len(train.classes))
+    room = allowance.room_beside(history.memory, history.held_out)
+    usual_cost = history.memory.costs().median() if len(history.memory) else 0
+    is_full = (room.images <= 0) | (room.bytes < usual_cost)
     if full := [repr(train.classes[i]) for i in train.labels.unique() if is_full[i]]:
         listen(Notice(f"The memory of {some(full)} is full: new images are learned, not stored."))
     listen(

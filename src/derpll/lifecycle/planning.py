@@ -9,8 +9,8 @@ from typing import Any
 
 from derpll.config import Recipe, Update
 from derpll.config.plugins import PLUGGABLE, Plugin
-from derpll.config.resolve import gather, usual_size, validate, with_preset
-from derpll.config.settings import Adoption
+from derpll.config.resolve import gather, overridden, usual_size, validate, with_preset
+from derpll.config.settings import MEMORY_LIMITS, Adoption
 from derpll.data.reading import check_case, suited_shape
 from derpll.data.sources import Listing
 from derpll.data.sources.listing import class_name
@@ -39,15 +39,10 @@ def settle_update(given: Mapping[str, Any], history: History | None) -> Update:
     """A flag overrides what the model remembers of its earlier flags, and that the defaults."""
     remembered = {} if history is None else _remembered(given, history)
     is_adopted = history.is_adopted if history else "weights" in given
-    settings = Update(**with_preset("photos", {**remembered, **given}, is_adopted))
+    settings = Update(**with_preset("photos", overridden(remembered, given), is_adopted))
     if find_method(settings.method).all_at_once:
         raise InputError("joint needs every class at once. Use it with `derpll run`.")
     check_names(settings)
-    if settings.holdout is not None and settings.holdout >= settings.memory:
-        raise InputError(
-            f"memory = {settings.memory} counts the held-out images too, so holdout = "
-            f"{settings.holdout} would leave none to remember. Raise memory, or lower holdout."
-        )
     if history is None:
         _check_adoption(settings)
     return replace(settings, augment=augmentations(settings, "these images", mirrorable=None))
@@ -56,7 +51,7 @@ def settle_update(given: Mapping[str, Any], history: History | None) -> Update:
 def lasting_flags(given: Mapping[str, Any], history: History) -> dict[str, Any]:
     """Those that later updates follow. Epochs are not: the next folder may be any size."""
     earlier = history.current.flags if history.versions else {}
-    lasting = {setting.name for setting in fields(Recipe)} - {"epochs", "memory"}
+    lasting = {setting.name for setting in fields(Recipe)} - {"epochs", *MEMORY_LIMITS}
     return earlier | {name: value for name, value in given.items() if name in lasting}
 
 
@@ -66,10 +61,6 @@ def refuse_late_adoption(given: Mapping[str, Any], directory: ModelDirectory) ->
             f"{late[0]} is for the call that creates a model, and {directory.path} exists. Leave "
             "it out, or start a new directory."
         )
-
-
-def limits_of(settings: Update) -> Limits:
-    return Limits(settings.memory, settings.holdout, settings.keep)
 
 
 def adopted_classes(settings: Update) -> list[str | int]:
@@ -106,7 +97,9 @@ def first_model(settings: Update, listing: Listing, runtime: Runtime) -> Classif
 def first_history(directory: ModelDirectory, model: Classifier, settings: Update) -> History:
     """An adopted classifier is version 1, as it came."""
     empty, is_adopted = Memory.empty(model.image_shape), settings.weights is not None
-    history = History(directory, model.image_shape, is_adopted, limits_of(settings), empty, empty)
+    history = History(
+        directory, model.image_shape, is_adopted, Limits.among(vars(settings)), empty, empty
+    )
     if model.classes:
         version = Version(1, model.named_tasks(), recipe_fields(settings))
         history.append(version, model.state_dict())

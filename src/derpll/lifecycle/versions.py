@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
+import torch
+
 from derpll.data.sources.listing import class_name
 from derpll.errors import InputError, choose, some
 from derpll.storage import History, ModelDirectory
@@ -62,9 +64,9 @@ def forget(directory: str | os.PathLike[str], name: str | int) -> dict[str, Any]
 
 def describe(history: History) -> dict[str, Any]:
     newest, current = history.versions[-1], history.current
-    remembered, held_out = (
-        each.sizes(len(newest.classes)).tolist() for each in (history.memory, history.held_out)
-    )
+    count, stores = len(newest.classes), (history.memory, history.held_out)
+    remembered, held_out = (each.sizes(count).tolist() for each in stores)
+    sizes = torch.add(*(each.bytes_by_class(count) for each in stores)).tolist()
     tasks = [number for number, task in enumerate(newest.tasks, start=1) for _ in task]
     return {
         "version": history.in_use,
@@ -72,14 +74,16 @@ def describe(history: History) -> dict[str, Any]:
         "tasks": current.tasks,
         "image_shape": list(history.image_shape),
         "recipe": current.recipe,
-        "limits": asdict(history.limits) | {"holdout": history.limits.most_held_out},
+        "limits": asdict(history.limits)
+        | {"holdout": history.limits.most_held_out(history.image_shape, count)},
         "images": {
             "total": history.image_count,
             "remembered": sum(remembered),
             "held_out": sum(held_out),
+            "bytes": sum(sizes),
             "classes": [
-                dict(zip(("class", "task", "remembered", "held_out"), row, strict=True))
-                for row in zip(newest.classes, tasks, remembered, held_out, strict=True)
+                dict(zip(("class", "task", "remembered", "held_out", "bytes"), row, strict=True))
+                for row in zip(newest.classes, tasks, remembered, held_out, sizes, strict=True)
             ],
         },
         "unlisted_files": sorted(path.name for path in history.directory.model.leftovers()),

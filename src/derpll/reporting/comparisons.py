@@ -1,5 +1,6 @@
 """The tables of a comparison."""
 
+from derpll.config.settings import MEMORY_LIMITS
 from derpll.errors import printable
 from derpll.reporting.paper import paper_tables
 from derpll.reporting.runs import matrix
@@ -28,9 +29,9 @@ def comparison_text(summary: Figures) -> str:
 
 
 def comparison_heading(summary: Figures) -> str:
-    shared = ("dataset", "preset", "method", "selector", "backbone", "memory", "epochs")
+    shared = ("dataset", "preset", "method", "selector", "backbone", *MEMORY_LIMITS, "epochs")
     config = summary["config"]
-    return label({name: config[name] for name in shared if name in config})
+    return label({name: config[name] for name in shared if config.get(name) is not None})
 
 
 def failures(summary: Figures) -> list[str]:

@@ -44,6 +44,7 @@ _STYLE = {
     "text.parse_math": False,
 }
 _OWN_SHARE = " in all; each point uses those of the tasks that it covers"
+_AXIS_NAMES = {"memory": "Images remembered for each class", "memory_bytes": "Bytes for each class"}
 _MOST_CURVES = 10
 _LOG_SCALE_RATIO = 10
 
@@ -179,7 +180,7 @@ def _against(setting: str, rows: Sequence[Figures], measured: str) -> Plot:
         bands = {p: list(map(_within_a_deviation, spreads[p])) for p in spreads}
         curves.append(Curve(name, [row["settings"][setting] for row in group], means, bands))
     title = f"Final robust accuracy against {setting}: the mean ± one standard deviation over seeds"
-    x_label = "Images remembered for each class" if setting == "memory" else setting
+    x_label = _AXIS_NAMES.get(setting, setting)
     ticks = {x: value_text(setting, x) for curve in curves for x in curve.x}
     name = f"against-{setting.replace('_', '-')}"
     return _plot(name, title, measured, x_label, curves, ticks, _protocol_panels(attack))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from derpll.config.settings import IMAGES, MEMORY_LIMITS
 from derpll.errors import printable, some
 from derpll.reporting.tables import Table
 from derpll.reporting.wording import (
@@ -107,16 +108,28 @@ def model_heading(info: Figures) -> str:
 
 def images_table(info: Figures) -> Table:
     images = info["images"]
-    rows = [["Class", "Task", "Remembered", "Held out"]]
+    rows = [["Class", "Task", "Remembered", "Held out", "Bytes"]]
     for row in images["classes"]:
         name = str(row["class"]) + ("" if row["class"] in info["classes"] else " (rolled back)")
-        rows.append([name, *(f"{row[key]:,}" for key in ("task", "remembered", "held_out"))])
+        counts = (row[key] for key in ("task", "remembered", "held_out", "bytes"))
+        rows.append([name, *(f"{count:,}" for count in counts)])
+    limits = [
+        f"{_amount_text(limit, name)} {'in all' if 'total' in name else 'for each class'}"
+        for name in MEMORY_LIMITS
+        if (limit := info["limits"][name])
+    ]
     title = (
         f"The directory holds {images['total']:,} of your images, in all its versions together: "
-        f"{images['remembered']:,} remembered and {images['held_out']:,} held out. The limit is "
-        f"{info['limits']['memory']:,} for each class."
+        f"{images['remembered']:,} remembered and {images['held_out']:,} held out, in "
+        f"{images['bytes']:,} bytes. The limit is {', and '.join(limits)}."
     )
     return Table("images", title, rows)
+
+
+def _amount_text(limit: int | str, name: str) -> str:
+    if isinstance(limit, str):
+        return f"the bytes of {int(limit.removesuffix(IMAGES)):,} raw images"
+    return f"{limit:,} {'bytes' if name.endswith('bytes') else 'images'}"
 
 
 def versions_table(info: Figures) -> Table:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_input
 
 _LEVELS = 127
 # With fewer input channels or taps, quantising takes longer than the multiplications it saves.
@@ -50,7 +51,7 @@ class Int8Convolution(nn.Module):
     def input_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         if self._adjoint is None:
             weight, geometry = self.conv.weight, (self._stride, self._padding)
-            return torch.nn.grad.conv2d_input(shape, weight, gradient.to(weight.dtype), *geometry)
+            return conv2d_input(shape, weight, gradient.to(weight.dtype), *geometry)
         height, width = shape[2:]
         stride, reach = self._stride, self._adjoint.size - 1
         lead = math.ceil(self._padding / stride)

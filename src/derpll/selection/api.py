@@ -31,7 +31,7 @@ def select(
     images: Any,
     labels: Any,
     *,
-    per_class: int = Recipe.memory,
+    per_class: int = 100,
     selector: str | Callable[[Pool, int], Tensor] = Recipe.selector,
     **options: Any,
 ) -> Tensor:

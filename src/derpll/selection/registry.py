@@ -24,7 +24,7 @@ SELECTORS: dict[str, Selector] = {
 
 def choose_from(pool: Pool) -> Tensor:
     """The rows that the pool's recipe remembers: class after class, best first within each."""
-    name, quota = pool.recipe.selector, pool.recipe.memory
+    name, quota = pool.recipe.selector, pool.recipe.memory or len(pool)
     # A user's selector may draw from the global generator.
     with seeded(pool.generator.initial_seed(), device=pool.runtime.device):
         chosen = torch.as_tensor(find("selector", name, SELECTORS)(pool, quota)).cpu()

@@ -64,7 +64,7 @@ class ModelDirectory:
             "tasks": model.named_tasks(),
             "recipe": recipe_fields(learner.recipe),
         }
-        self.model.write(description, weights=model.state_dict(), memory=vars(memory))
+        self.model.write(description, weights=model.state_dict(), memory=memory.tensors())
         self.checkpoint.remove()
 
     def has_history(self) -> bool:
@@ -94,7 +94,8 @@ class ModelDirectory:
         return self.assemble(description, weights, backbone)
 
     def open_memory(self) -> Memory:
-        return Memory(**self.model.read("memory")[1][0])
+        description, (tensors,) = self.model.read("memory")
+        return Memory.from_tensors(tensors, description["image_shape"])
 
     def open_learner(self, recipe: Recipe, runtime: Runtime) -> Learner:
         return Learner(self.open_model(recipe.backbone), self.open_memory(), recipe, runtime)

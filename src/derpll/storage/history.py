@@ -1,6 +1,8 @@
 """A model's versions and the images that they share, changed in one step or not at all."""
 
-from dataclasses import asdict, dataclass, field
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
 import torch
@@ -8,8 +10,11 @@ from torch import Tensor
 
 from derpll import __version__
 from derpll.config import Update
+from derpll.config.settings import MemoryLimits
 from derpll.data import ClassName
-from derpll.memory import Memory, ranks_in_class
+from derpll.errors import InputError
+from derpll.memory import Allowance, Memory, ranks_in_class
+from derpll.memory.store import BYTES_BESIDE_AN_IMAGE
 from derpll.models import Classifier
 from derpll.storage.directory import ModelDirectory
 from derpll.storage.records import Stored, Tensors, damaged
@@ -20,17 +25,32 @@ _HEAD = ("head_weight", "head_bias")
 
 
 @dataclass(frozen=True)
-class Limits:
-    """`memory` counts every stored image of a class, remembered or held out."""
+class Limits(MemoryLimits):
+    """Those on the memory count every stored image, remembered or held out."""
 
-    memory: int
     holdout: int | None = None
     keep: int = Update.keep
 
-    @property
-    def most_held_out(self) -> int:
-        usual = min(_USUAL_HOLDOUT, int(_HOLDOUT_SHARE * self.memory))
-        return usual if self.holdout is None else self.holdout
+    @classmethod
+    def among(cls, settings: Mapping[str, Any]) -> Self:
+        return cls(
+            **{each.name: settings[each.name] for each in fields(cls) if each.name in settings}
+        )
+
+    def most_held_out(self, image_shape: Sequence[int], class_count: int) -> int:
+        """They are raw, so that scores are of true images, and must leave room for others."""
+        allowance = Allowance.of(self, image_shape, class_count)
+        cost = math.prod(image_shape) + BYTES_BESIDE_AN_IMAGE
+        fitting = max(min(allowance.images, allowance.bytes // cost), 0)
+        if self.holdout is None:
+            return min(_USUAL_HOLDOUT, int(_HOLDOUT_SHARE * (fitting + allowance.counts_bytes)))
+        if self.holdout and self.holdout >= fitting:
+            raise InputError(
+                f"The memory's limits count the held-out images too, and have room for {fitting} "
+                f"of each class, so holdout = {self.holdout} would leave none to remember. Raise "
+                "them, or lower holdout."
+            )
+        return self.holdout
 
 
 @dataclass
@@ -98,9 +118,9 @@ class History:
                 directory,
                 shape,
                 about.get("adopted", False),
-                Limits(**about.get("limits") or {"memory": about["recipe"]["memory"]}),
-                Memory(**memory),
-                Memory(**held_out) if held_out else Memory.empty(shape),
+                Limits.among(about.get("limits") or about["recipe"]),
+                Memory.from_tensors(memory, shape),
+                Memory.from_tensors(held_out, shape) if held_out else Memory.empty(shape),
                 [Version(**version) for version in about.get("versions", [vars(first)])],
                 in_use,
                 kept | {in_use: weights},
@@ -113,8 +133,8 @@ class History:
             self._description(),
             weights=self.weights[self.in_use],
             **{f"weights-{n}": each for n, each in self.weights.items() if n != self.in_use},
-            memory=vars(self.memory),
-            held_out=vars(self.held_out),
+            memory=self.memory.tensors(),
+            held_out=self.held_out.tensors(),
         )
         self.directory.checkpoint.remove()
 
@@ -142,6 +162,14 @@ class History:
         self.weights[version.number] = weights
         self.weights = dict(sorted(self.weights.items())[-self.limits.keep :])
 
+    def remember(self, memory: Memory) -> None:
+        """`memory` has what is left of the present one, and then its own."""
+        self._keep_images(
+            torch.isin(self.memory.keys, memory.keys),
+            torch.ones(len(self.held_out), dtype=torch.bool),
+        )
+        self.memory = memory
+
     def drop_later_versions(self) -> None:
         """Those that were rolled back from, with the images that came with them."""
         self.versions = [each for each in self.versions if each.number <= self.in_use]
@@ -149,13 +177,12 @@ class History:
         self.memory = self.memory.take(slice(self.current.remembered))
         self.held_out = self.held_out.take(slice(self.current.held_out))
 
-    def limit_to(self, limits: Limits) -> None:
-        """A class that is over the new limits loses its last images."""
-        self.limits = limits
-        held = ranks_in_class(self.held_out.labels) < limits.most_held_out
-        sizes = self.held_out.take(held).sizes(len(self.versions[-1].classes))
-        room = limits.memory - sizes[self.memory.labels]
-        remembered = ranks_in_class(self.memory.labels) < room
+    def limit_to(self, limits: Limits, class_count: int) -> None:
+        """A class that is over its share of the new limits loses its last images."""
+        self.limits, shape = limits, self.image_shape
+        held = ranks_in_class(self.held_out.labels) < limits.most_held_out(shape, class_count)
+        allowance = Allowance.of(limits, shape, class_count)
+        remembered = allowance.admits(self.memory, self.held_out.take(held))
         cut = [self.versions[-1].classes[i] for i in self.memory.labels[~remembered].unique()]
         for version in self.versions:
             closed = {*cut, *version.partly_stored}
@@ -165,10 +192,8 @@ class History:
     def forget(self, name: ClassName) -> None:
         position = self.versions[-1].classes.index(name)
         self._keep_images(self.memory.labels != position, self.held_out.labels != position)
-        self.memory, self.held_out = (
-            Memory(each.images, each.labels - (each.labels > position).long())
-            for each in (self.memory, self.held_out)
-        )
+        self.memory = self.memory.without_class(position)
+        self.held_out = self.held_out.without_class(position)
         for version in [each for each in self.versions if name in each.classes]:
             tasks = ([other for other in task if other != name] for task in version.tasks)
             version.tasks = [task for task in tasks if task]

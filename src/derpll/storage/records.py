@@ -15,7 +15,7 @@ from torch import Tensor
 
 from derpll.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _RESTORE = "Restore it from a copy, or start again in a new directory."
 

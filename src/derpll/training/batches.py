@@ -43,8 +43,9 @@ class Batches:
             images = torch.cat([images[:], memory.images])
             labels = torch.cat([labels, memory.labels])
         self._images = images.to(runtime.device) if isinstance(images, Tensor) else images
-        self._rows, self._labels, self._memory_images, self._memory_labels = (
-            tensor.to(runtime.device) for tensor in (rows, labels, memory.images, memory.labels)
+        self._rows, self._labels = rows.to(runtime.device), labels.to(runtime.device)
+        self._memory_images, self._memory_labels, self._memory_logits = (
+            tensor.to(runtime.device) for tensor in (memory.images, memory.labels, memory.logits)
         )
         self.trail: dict[str, Tensor] = {}
         if recipe.attack_start == "previous":
@@ -83,6 +84,7 @@ class Batches:
                 self._memory_labels[recalled],
                 self._log_shares,
                 self.trail["offsets"].take(places).float() if self.trail else places.float(),
+                self._memory_logits[recalled].float(),
             )
             yield self._mixed(batch, old) if "mix" in self._augment else batch
             for trail in self.trail.values():
@@ -105,7 +107,7 @@ class Batches:
         images, targets = mix(images, (labels[:, None] == classes).float(), generator)
         images, new = self._runtime.pixels(images), self._size
         parts = images[:new], targets[:new], images[new:], targets[new:]
-        return Batch(*parts, self._log_shares, batch.offsets)
+        return Batch(*parts, self._log_shares, batch.offsets, batch.memory_logits)
 
     def _deal(self, count: int, size: int, generator: torch.Generator) -> Tensor:
         """An epoch's rows of `size` indices below `count`, which all come up equally often."""

@@ -1,0 +1,63 @@
+"""Fill a class's bytes: the most images that still look like themselves."""
+
+import math
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from derpll.data import ImageSet
+from derpll.errors import InputError
+from derpll.memory.allowance import Allowance, Room
+from derpll.memory.codec import LOSSLESS, encode
+from derpll.memory.store import BYTES_BESIDE_AN_IMAGE, Memory
+
+# Below the last, a model learns to know old classes by their artefacts.
+QUALITIES = (LOSSLESS, 95, 90, 80, 70, 60, 50)
+
+_SAMPLE = 32
+# The images that get chosen may be smaller than the average.
+_SPARE = 1.15
+
+
+def condense(images: Tensor, labels: Tensor, room: Room) -> tuple[Memory, int]:
+    """Every image as it would be stored, and the most of a class that `room` could take.
+
+    A class has the best quality at which all that it may keep fits, or else the lowest.
+    """
+    qualities, quota = {}, 1
+    for label in labels.unique().tolist():
+        rows = torch.where(labels == label)[0]
+        wanted, size = min(len(rows), int(room.images[label])), int(room.bytes[label])
+        for quality in QUALITIES:
+            qualities[label] = quality
+            if (fitting := size / _mean_cost(images[_spread_over(rows)], quality)) >= wanted:
+                break
+        quota = max(quota, min(wanted, math.ceil(_SPARE * fitting)))
+    codes = [*map(encode, images, (qualities[label] for label in labels.tolist()))]
+    return Memory.of(images, labels, codes), quota
+
+
+def require_room(allowance: Allowance, images: ImageSet) -> None:
+    """Refuse limits under which a class could keep nothing."""
+    count = allowance.class_count
+    if allowance.images < 1:
+        raise InputError(
+            f"memory_total is less than one image for each of {count} classes. Raise it."
+        )
+    if allowance.counts_bytes:
+        sample = images.images[_spread_over(torch.arange(len(images)))]
+        needed = math.ceil(2 * _mean_cost(sample, QUALITIES[-1]))
+        if allowance.bytes < needed:
+            raise InputError(
+                f"The limit in bytes leaves {max(allowance.bytes, 0):,} for each of {count} "
+                f"classes, and one needs {needed:,}. Raise memory_bytes or memory_total_bytes."
+            )
+
+
+def _spread_over(rows: Tensor) -> Tensor:
+    return rows[:: math.ceil(len(rows) / _SAMPLE)]
+
+
+def _mean_cost(images: Tensor, quality: int) -> float:
+    return fmean(len(encode(image, quality)) for image in images) + BYTES_BESIDE_AN_IMAGE
