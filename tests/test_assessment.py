@@ -33,7 +33,7 @@ def run(run_tiny, tiny):
 @pytest.fixture
 def batches(monkeypatch):
     """Batches of 8. `batches.stop_at` interrupts that one, and `batches.count` counts them."""
-    attack = judge.Judge._attack
+    attack = judge.Assault.__call__
 
     def counted(*arguments):
         counted.count += 1
@@ -43,7 +43,7 @@ def batches(monkeypatch):
 
     counted.count = counted.stop_at = 0
     monkeypatch.setattr(judge, "images_per_pass", lambda *_: 8)
-    monkeypatch.setattr(judge.Judge, "_attack", counted)
+    monkeypatch.setattr(judge.Assault, "__call__", counted)
     return counted
 
 

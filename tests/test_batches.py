@@ -114,3 +114,24 @@ def test_a_class_a_hundred_times_smaller_comes_up_ten_times_as_often():
     epoch = list(Batches(task, Memory.empty((1, 8, 8)), METHODS["replay"], recipe, PLAIN).epoch(0))
     assert torch.cat([batch.labels for batch in epoch]).bincount().tolist() == [200, 20]
     assert epoch[0].log_shares.exp().tolist() == pytest.approx([200 / 220, 20 / 220])
+
+
+def test_a_perturbation_follows_its_image_through_crops_and_flips():
+    images = torch.randint(1, 256, (32, 3, 16, 16), generator=derive_generator(0)).byte()
+    recipe = replace(RECIPE, attack_start="previous", augment=("crop", "flip"))
+    task = ImageSet(images, torch.arange(32) % 2, (0, 1))
+    dealt = Batches(task, Memory.empty((3, 16, 16)), METHODS["finetune"], recipe, PLAIN)
+    for batch in dealt.epoch(0):
+        batch.offsets.copy_(batch.images)
+    (batch,) = dealt.epoch(1)
+    visited = batch.offsets > 0
+    assert visited.float().mean() > 0.9
+    assert torch.allclose(batch.offsets[visited], batch.images[visited], atol=1e-3)
+
+
+@pytest.mark.parametrize(("count", "held_out"), [(250, 4), (150, 0)])
+def test_a_task_that_can_spare_the_watched_images_never_trains_on_them(count, held_out):
+    dealt = batches(new=count, guard=4)
+    trained = torch.cat([numbers(batch.images) for batch in dealt.epoch(0)]).unique()
+    assert len(trained) == count - held_out
+    assert (~torch.isin(numbers(dealt.watched[0]), trained)).sum() == held_out

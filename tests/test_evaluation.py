@@ -237,7 +237,7 @@ class Block(nn.Module):
 
     def forward(self, images):
         made = self.conv(images)
-        return (self.norm(made) - 3 * self.leaks * made).mean((2, 3))
+        return (self.norm(made) - (3 * made if self.leaks else 0)).mean((2, 3))
 
 
 @pytest.mark.parametrize("leaks", [False, True])

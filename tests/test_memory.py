@@ -155,7 +155,7 @@ def test_learn_condenses_by_default_and_counts_the_held_out_images(sample, tmp_p
     teach(tmp_path, *clothes(sample, *TASKS[0]), epochs=1, attack="pgd")
     images = derpll.info(tmp_path)["images"]
     assert (images["held_out"], images["remembered"] > 2 * 150) == (60, True)
-    assert bytes_on_disk(tmp_path) - 640 <= images["bytes"] <= 2 * 100 * 784 - 640
+    assert bytes_on_disk(tmp_path) - 640 <= images["bytes"] <= 2 * 130 * 784 - 640
     held = History.open(ModelDirectory(tmp_path)).held_out
     assert torch.isin(keys_of(held.images), keys_of(sample.train.images)).all()
 

@@ -1,5 +1,7 @@
 """Each objective against its equation, on linear models, whose worst case is known."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.distributions import Categorical, kl_divergence
@@ -92,3 +94,34 @@ def test_the_divergence_is_finite_for_equal_and_saturated_logits(scale, sign):
         gradient.isfinite().all() for gradient in torch.autograd.grad(value, [teacher, logits])
     )
     assert value == 0 if sign == 1 else 0 < value < torch.inf
+
+
+def test_flair_takes_old_targets_from_the_teacher_and_matches_its_change_under_attack():
+    attacked, teacher = student(eps=0.1), linear(OLD_WEIGHTS)
+    points = student(eps=0.1).attack_labels(IMAGES, LABELS)
+    chances = linear(WEIGHTS)(points).sigmoid()
+    targets = torch.cat([teacher(points).sigmoid(), F.one_hot(LABELS)[:, 2:]], dim=1)
+    change = (points - IMAGES).flatten(1)
+    expected = {
+        "label": -(targets * chances.log() + (1 - targets) * (1 - chances).log()).sum(1).mean(),
+        "distillation": kl(change @ OLD_WEIGHTS.T, change @ WEIGHTS[:2].T).mean(),
+    }
+    torch.testing.assert_close(objectives.flair(BATCH, attacked, teacher), expected)
+
+
+def test_dark_replay_matches_only_the_logits_that_an_image_was_stored_with():
+    kept = torch.tensor([[1.0, 2.0], [3.0, torch.nan], [0.0, 1.0], [-1.0, torch.nan]])
+    weights = WEIGHTS.clone().requires_grad_()
+    losses = objectives.dark_replay(replace(BATCH, memory_logits=kept), student(weights), None)
+    drift = (linear(WEIGHTS)(IMAGES)[6:, :2] - kept).square().nanmean()
+    torch.testing.assert_close(losses["distillation"], drift)
+    assert torch.autograd.grad(losses["distillation"], weights)[0].isfinite().all()
+
+
+def test_an_attack_goes_on_from_the_offsets_and_leaves_its_own():
+    labels, weights, offsets = LABELS % 2, WEIGHTS[:2], torch.zeros(6, 1, 3, 3)
+    short = replace(student(weights), pgd=PGD(Threat(0.1), 1, 0.04), offsets=offsets)
+    worst = (weights[1 - labels] - weights[labels]).sign().view_as(IMAGES)[:6]
+    for reach in (0.04, 0.08, 0.1):
+        short.attack_labels(IMAGES, labels)
+        torch.testing.assert_close(offsets, reach * worst)

@@ -36,7 +36,7 @@ def test_a_reloaded_learner_is_the_same_and_teaches_the_same(stored, trained, sa
         trained.model.classes,
         [[0, 1], [2, 3]],
     )
-    assert same_tensors(vars(reloaded.memory), vars(original.memory))
+    assert same_tensors(reloaded.memory.tensors(), original.memory.tensors())
     for learner in (original, reloaded):
         learner.learn(sample.train.only(["Bag"]))
     assert same_tensors(reloaded.model.state_dict(), original.model.state_dict())
@@ -71,7 +71,7 @@ def test_a_damaged_file_is_named(part, harm, stored, trained):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest: manifest.update(format_version=2), "format version 2.*Upgrade"),
+        (lambda manifest: manifest.update(format_version=99), "format version 99.*Upgrade"),
         (lambda manifest: manifest["recipe"].update(backbone="resnet18"), "another network"),
         (lambda manifest: manifest["recipe"].update(backbone="os:getcwd"), "never imports code"),
         (lambda manifest: manifest["recipe"].update(backbone="large"), "no model that derpll"),
@@ -130,4 +130,4 @@ def test_a_directory_of_format_1_opens(tmp_path):
     model = derpll.load(tmp_path)
     assert (model.classes, model.tasks) == (["b", "a", 7], [[0, 1], [2]])
     torch.testing.assert_close(model(images), features.mean((2, 3)) @ weights["head_weight"].T + 1)
-    assert same_tensors(vars(ModelDirectory(tmp_path).open_memory()), memory)
+    assert same_tensors(ModelDirectory(tmp_path).open_memory().tensors(), memory)

@@ -110,7 +110,10 @@ def tiny_backbone(channels):
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_the_fixture_of_each_format_opens_whole(version, tmp_path):
-    """Each has learned ant and bee, and then cat, with `memory=5` and `tiny_backbone`."""
+    """Each has learned ant and bee, and then cat, with `memory=5` and `tiny_backbone`.
+
+    From format 2 on, a limit in bytes has made its memory lossy.
+    """
     directory = shutil.copytree(FIXTURES / str(version), tmp_path / "model")
     own = {"backbone": tiny_backbone}
     images, labels = labelled(start=50, ant=2, bee=2, cat=2)

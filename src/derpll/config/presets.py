@@ -24,7 +24,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "photos": {
         "memory": None,
-        "memory_bytes": "100images",
+        "memory_bytes": "130images",
         "eps": 4 / 255,
         "ramp": 0.3,
         "epochs": None,

@@ -4,7 +4,6 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -162,11 +161,8 @@ def _size(name: str, text: str) -> int | str:
     if counted := re.fullmatch(rf"\s*0*([1-9][0-9]{{0,8}})\s*{IMAGES}?\s*", text, re.IGNORECASE):
         return counted[1] + IMAGES
     # Pydantic would read the start of "1,000kB" and drop the rest.
-    if re.fullmatch(r"\s*[0-9.]+\s*([kmgt]i?)?b?\s*", text, re.IGNORECASE):
-        with suppress(ValidationError):
-            return int(
-                TypeAdapter(ByteSize).validate_python(re.sub("(?i)b?$", "b", text.strip(), count=1))
-            )
+    if size := re.fullmatch(r"\s*([0-9]+(\.[0-9]+)?\s*([kmgt]i?)?)b?\s*", text, re.IGNORECASE):
+        return int(TypeAdapter(ByteSize).validate_python(f"{size[1]}b"))
     raise InputError(
         f"{name} cannot be {text!r}: write a size such as 30720, 300kB or 2MiB, or 100{IMAGES} for "
         "the bytes of so many raw images."

@@ -40,10 +40,11 @@ class Limits(MemoryLimits):
     def most_held_out(self, image_shape: Sequence[int], class_count: int) -> int:
         """They are raw, so that scores are of true images, and must leave room for others."""
         allowance = Allowance.of(self, image_shape, class_count)
-        cost = math.prod(image_shape) + BYTES_BESIDE_AN_IMAGE
-        fitting = max(min(allowance.images, allowance.bytes // cost), 0)
+        pixels = math.prod(image_shape)
         if self.holdout is None:
-            return min(_USUAL_HOLDOUT, int(_HOLDOUT_SHARE * (fitting + allowance.counts_bytes)))
+            worth = min(allowance.images, max(round(allowance.bytes / pixels), 0))
+            return min(_USUAL_HOLDOUT, int(_HOLDOUT_SHARE * worth))
+        fitting = max(min(allowance.images, allowance.bytes // (pixels + BYTES_BESIDE_AN_IMAGE)), 0)
         if self.holdout and self.holdout >= fitting:
             raise InputError(
                 f"The memory's limits count the held-out images too, and have room for {fitting} "

@@ -178,6 +178,6 @@ def _fault(model: nn.Module, losses: dict[str, float]) -> str:
 def _collapse_text(epoch: int, usual: float, checked: float) -> str:
     return (
         f"In epoch {epoch} the model learned to dodge the training attack: {usual:.0%} right under "
-        f"it, {checked:.0%} under PGD-10. Repeating the epoch, with {RESCUE_STEPS} attack steps "
-        "for the rest of the task."
+        f"it, {checked:.0%} under PGD-{RESCUE_STEPS}. Repeating the epoch, with "
+        f"PGD-{RESCUE_STEPS} for the rest of the task."
     )

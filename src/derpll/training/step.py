@@ -53,7 +53,10 @@ class Step:
     def _losses(self, frozen: FrozenCopy, noise: torch.Generator, batch: Batch) -> Losses:
         frozen.refresh()
         training = partial(self.runtime.forward, self.model)
-        student = Student(training, frozen, self.pgd, noise, batch.offsets)
+        # After a collapse, the old perturbations are those that the model has learned to dodge.
+        is_rescue = self.pgd.steps > self.recipe.attack_steps
+        offsets = batch.offsets[:0] if is_rescue else batch.offsets
+        student = Student(training, frozen, self.pgd, noise, offsets)
         return find_method(self.recipe.method).objective(batch, student, self.teacher)
 
     @contextmanager

@@ -7,11 +7,10 @@ from torch.nn import functional as F
 from derpll.attacks import PGD, cross_entropy
 from derpll.runtime import Runtime, derive_generator
 
-RESCUE_STEPS = 5
-"""An attack of so many steps does not collapse, and takes over from one that has."""
+RESCUE_STEPS = 10
+"""The attack that checks a shorter one, and takes over if that has collapsed."""
 STEPS_BETWEEN_LOOKS = 64
 
-_CHECKING_STEPS = 10
 # A sound model loses a few points to the longer attack, and a collapsed one nearly all.
 _LEAST_GAP, _MOST_KEPT = 0.2, 0.5
 
@@ -27,7 +26,7 @@ def collapse(
     loss, noise = cross_entropy(frozen, labels), derive_generator(0, device=runtime.device)
     usual, checked = (
         (frozen(attack(loss, images, noise)).argmax(1) == labels).float().mean().item()
-        for attack in (pgd, PGD.with_steps(pgd.threat, _CHECKING_STEPS))
+        for attack in (pgd, PGD.with_steps(pgd.threat, RESCUE_STEPS))
     )
     has_collapsed = checked <= min(usual - _LEAST_GAP, usual * _MOST_KEPT)
     return (usual, checked) if has_collapsed else None
