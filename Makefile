@@ -18,9 +18,9 @@ test: .venv/tools
 	$(BIN)/pytest
 
 benchmark: .venv/tools
-	$(BIN)/python benchmarks/startup.py
-	$(BIN)/python benchmarks/training.py
-	$(BIN)/python benchmarks/own_images.py
+	$(BIN)/python -m pip install --editable '.[peers]'
+	$(BIN)/pytest tests/test_gpu_path.py
+	$(BIN)/python benchmarks $(if $(DATA_DIR),--data-dir "$(DATA_DIR)")
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("derpll needs Python 3.11 or newer: try make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'

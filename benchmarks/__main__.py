@@ -16,7 +16,7 @@ data_dir = parser.parse_args().data_dir
 data = ["--data-dir", data_dir] if data_dir else []
 commands = [
     *([name] for name in ("training", "startup", "scale", "selection", "own_images")),
-    *([name, *data] for name in ("stream", "evaluation")),
+    *([name, *data] for name in ("stream", "evaluation", "precision")),
 ]
 if torch.cuda.is_available():
     commands.append(["main_job", "--seeds=1", "--dataset=cifar10", "--preset=paper", *data])

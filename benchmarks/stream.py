@@ -49,7 +49,9 @@ def peer(settings: Settings, stream: Stream) -> nn.Module:
         batches = torch.cat(orders).split(settings.batch_size)
         for step, rows in enumerate(batches):
             recalled = torch.randperm(len(kept_labels), generator=random)[: settings.replay_size]
-            images = flip(crop(torch.cat([task.images[rows], kept_images[recalled]]), random), random)
+            images = flip(
+                crop(torch.cat([task.images[rows], kept_images[recalled]]), random), random
+            )
             labels = torch.cat([task.labels[rows], kept_labels[recalled]]).to(runtime.device)
             optimizer.param_groups[0]["lr"] = settings.lr * one_cycle((step + 0.5) / len(batches))
             optimizer.zero_grad()

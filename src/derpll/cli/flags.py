@@ -50,15 +50,13 @@ def _help(setting: Field[Any], kind: type[Settings | Update]) -> str:
     if kind is Update:
         others = {"a pretrained backbone": PRETRAINED} | SELECTOR_DEFAULTS
         default = PRESETS["photos"].get(name, default)
-    own = [
-        f"; {_shown(name, each[name])} for {whom}" for whom, each in others.items() if name in each
-    ]
+    own = [f"; {_shown(name, e[name])} for {whom}" for whom, e in others.items() if name in e]
     return f"{text} Default: {_shown(name, default)}{''.join(own)}."
 
 
 def _shown(name: str, value: Any) -> str:
     if value is None:
-        return "by steps"
+        return "by steps" if name == "epochs" else "none"
     return f"{round(value * 255)}/255" if name == "eps" else str(value)
 
 

@@ -14,6 +14,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         "averaging": 0.0,
         "subset": "all",
     },
+    "best": {
+        "backbone": "wide",
+        "memory": None,
+        "memory_bytes": "100images",
+        "epochs": 24,
+    },
     "demo": {
         "epochs": 30,
         "batch_size": 64,

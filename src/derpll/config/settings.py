@@ -77,7 +77,9 @@ class Recipe(MemoryLimits, Selection):
         "NAME",
         "kernel-herding, bilevel, bilevel-paper, influence, herding, random or module:function.",
     )
-    backbone: str = _setting("small", "NAME", "small, resnet18, timm/NAME or module:function.")
+    backbone: str = _setting(
+        "small", "NAME", "small, wide, resnet18, timm/NAME or module:function."
+    )
     eps: Annotated[float, Ge(0)] = _setting(
         8 / 255, "X", "The attacker's radius, for pixels in [0, 1]: 8/255 or 0.0314."
     )
@@ -104,7 +106,9 @@ class Recipe(MemoryLimits, Selection):
         2200, "N", "Where epochs is not set, a task takes about this many steps."
     )
     batch_size: Annotated[int, Ge(2)] = _setting(128, "N", "New images in a batch.")
-    replay_size: Annotated[int, Ge(1)] = _setting(32, "N", "Remembered images in a batch.")
+    replay_size: Annotated[int, Ge(1)] | None = _setting(
+        None, "N", "Remembered images in a batch. Default: 32, or more for a large limit in bytes."
+    )
     optimizer: Literal["sgd", "adamw"] = _setting("sgd", "NAME", "sgd or adamw.")
     lr: Annotated[float, Gt(0)] = _setting(0.2, "X", "Peak learning rate.")
     weight_decay: Annotated[float, Ge(0)] = _setting(5e-4, "X", "The optimizer's weight decay.")
@@ -164,8 +168,8 @@ class Streaming:
     preset: str = _setting(
         "quick",
         "NAME",
-        "quick, paper, demo or photos. Default: demo for the sample, photos for a folder, a CSV or "
-        "Parquet, otherwise quick.",
+        "quick, best, paper, demo or photos. Default: demo for the sample, photos for a folder, a "
+        "CSV or Parquet, otherwise quick.",
     )
     num_tasks: Annotated[int, Ge(1)] | None = _setting(
         None, "N", "Tasks to split the classes into. Default: 5, or fewer under 10 classes."

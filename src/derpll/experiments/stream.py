@@ -13,7 +13,7 @@ from derpll.errors import InputError, unknown
 from derpll.memory import Allowance, require_room
 from derpll.objectives import find_method
 from derpll.runtime import derive_generator
-from derpll.training import augmentations
+from derpll.training import augmentations, replay_size
 
 _USUAL_TASK_COUNT = 5
 
@@ -51,6 +51,7 @@ def plan(settings: Settings, dataset: Dataset) -> tuple[Settings, Stream]:
         settings,
         class_order=tuple(order),
         num_tasks=len(tasks),
+        replay_size=replay_size(settings, allowance, train.image_shape),
         subset="all" if settings.attack == "pgd" else settings.subset,
         augment=augmentations(settings, settings.dataset, dataset.mirrorable),
         gamma=find_method(settings.method).gamma if settings.gamma is None else settings.gamma,

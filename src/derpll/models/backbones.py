@@ -1,21 +1,25 @@
 """Backbones: sequences of stages from normalised images to a feature map."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from torch import Tensor, nn
 
 
-def small(channels: int) -> nn.Sequential:
+def small(channels: int, widths: Sequence[int] = (32, 64, 128)) -> nn.Sequential:
     """Six convolutions in three stages, each of which halves the resolution. Made for CPUs."""
     return nn.Sequential(
         *(
             nn.Sequential(
                 _conv_norm(inputs, width, stride=2), nn.SiLU(), _conv_norm(width, width), nn.SiLU()
             )
-            for inputs, width in pairwise((channels, 32, 64, 128))
+            for inputs, width in pairwise((channels, *widths))
         )
     )
+
+
+def wide(channels: int) -> nn.Sequential:
+    return small(channels, (64, 128, 256))
 
 
 def resnet18(channels: int) -> nn.Sequential:
@@ -50,4 +54,8 @@ def _conv_norm(inputs: int, width: int, stride: int = 1, size: int = 3) -> nn.Se
     return nn.Sequential(conv, nn.BatchNorm2d(width))
 
 
-BACKBONES: dict[str, Callable[[int], nn.Sequential]] = {"small": small, "resnet18": resnet18}
+BACKBONES: dict[str, Callable[[int], nn.Sequential]] = {
+    "small": small,
+    "wide": wide,
+    "resnet18": resnet18,
+}

@@ -1,7 +1,7 @@
 """A task and the memory, held on the device and dealt out as augmented batches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,12 +10,15 @@ from derpll.config import Recipe
 from derpll.data import ImageSet
 from derpll.data.augment import AUGMENTATIONS, crop, flip, mix, paste, zoom
 from derpll.errors import InputError, unknown
-from derpll.memory import Memory
+from derpll.memory import Allowance, Memory
 from derpll.objectives import Batch, Method, find_method
 from derpll.runtime import Runtime, derive_generator
 from derpll.training.vigilance import RESCUE_STEPS
 
 _MOST_SPARED = 0.02
+_USUAL_REPLAY_SIZE = 32
+# The bytes of one raw image hold about so many compressed ones.
+_COMPRESSION = 10
 
 
 class Batches:
@@ -54,7 +57,9 @@ class Batches:
             )
         # Batch norm needs two images.
         self._size = max(2, min(recipe.batch_size, len(rows)))
-        self._replay_size = recipe.replay_size if len(memory) and method.memory != "none" else 0
+        allowance = Allowance.of(recipe, task.image_shape, len(task.classes))
+        is_replayed = len(memory) and method.memory != "none"
+        self._replay_size = replay_size(recipe, allowance, task.image_shape) if is_replayed else 0
         counts = _expected_counts(labels[rows], self._size, len(task.classes))
         counts += _expected_counts(memory.labels, self._replay_size, len(task.classes))
         # A class with no images gets a finite share, as a target of 0 times log 0 would be NaN.
@@ -137,6 +142,15 @@ def augmentations(recipe: Recipe, source: str, mirrorable: bool | None) -> tuple
     if "flip" in recipe.augment and mirrorable is False:
         raise InputError(f"Mirroring changes what {source} shows. Take flip out of augment.")
     return tuple(name for name in AUGMENTATIONS if name in recipe.augment)
+
+
+def replay_size(recipe: Recipe, allowance: Allowance, image_shape: Sequence[int]) -> int:
+    """The recipe's own, or the usual one for 100 images a class, times the root of any more."""
+    if recipe.replay_size or not allowance.counts_bytes:
+        return recipe.replay_size or _USUAL_REPLAY_SIZE
+    count = min(allowance.images, _COMPRESSION * allowance.bytes / math.prod(image_shape))
+    grown = 16 * round(_USUAL_REPLAY_SIZE * math.sqrt(count / 100) / 16)
+    return max(_USUAL_REPLAY_SIZE, min(grown, recipe.batch_size))
 
 
 def _watched(count: int, recipe: Recipe) -> Tensor:
