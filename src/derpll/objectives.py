@@ -20,7 +20,7 @@ Network = Callable[[Tensor], Tensor]
 Losses = dict[str, Tensor]
 
 _TEMPERATURE = 2.0
-_REPLAYED_LABEL_WEIGHT = 1.0
+_REPLAYED_LABEL_WEIGHT = 3.0
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def flair(batch: Batch, student: Student, teacher: Network | None) -> Losses:
 def dark_replay(batch: Batch, student: Student, teacher: Network | None) -> Losses:
     """E CE(f(x'), y) + β E_M CE(f(x'), y) + γ E_M (f(x') - z)², with z the logits kept with x.
 
-    DER++ (Buzzega et al., 2020), on adversarial images.
+    DER++ (Buzzega et al., 2020), on adversarial images, with β = 3.
     """
     images, labels = batch.joined()
     logits, new = student(student.attack_labels(images, labels)), len(batch.images)
@@ -188,7 +188,7 @@ METHODS = {
     "derpll": Method(derpll, "pooled", gamma=0.1),
     "derpll-literal": Method(derpll, "drawn", gamma=0.1),
     "flair": Method(flair, "drawn", gamma=1.0, pastes=True),
-    "der++": Method(dark_replay, "drawn", gamma=0.3, pastes=True, keeps_logits=True),
+    "der++": Method(dark_replay, "drawn", gamma=0.1, pastes=True, keeps_logits=True),
     "finetune": Method(adversarial, "none"),
     "replay": Method(adversarial, "drawn", pastes=True),
     "joint": Method(adversarial, "none", all_at_once=True),

@@ -145,11 +145,11 @@ def augmentations(recipe: Recipe, source: str, mirrorable: bool | None) -> tuple
 
 
 def replay_size(recipe: Recipe, allowance: Allowance, image_shape: Sequence[int]) -> int:
-    """The recipe's own, or the usual one for 100 images a class, times the root of any more."""
+    """The recipe's own, or under a limit in bytes 64 times the root of a class's hundreds."""
     if recipe.replay_size or not allowance.counts_bytes:
         return recipe.replay_size or _USUAL_REPLAY_SIZE
     count = min(allowance.images, _COMPRESSION * allowance.bytes / math.prod(image_shape))
-    grown = 16 * round(_USUAL_REPLAY_SIZE * math.sqrt(count / 100) / 16)
+    grown = 16 * round(4 * math.sqrt(count / 100))
     return max(_USUAL_REPLAY_SIZE, min(grown, recipe.batch_size))
 
 
