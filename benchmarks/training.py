@@ -64,15 +64,17 @@ def measure(side: str, work: Work) -> tuple[float, float]:
 
 def share_of_peak(work: Work, speed: float) -> str:
     """An attack step is two passes' worth of multiplications, and the training step three."""
-    runtime, shape = Runtime.select(), (3, work.size, work.size)
+    runtime, shape = Runtime.select(attack_steps=ATTACK_STEPS), (3, work.size, work.size)
+    model = build(work.backbone, shape)
     with FlopCounterMode(display=False) as counter:
-        build(work.backbone, shape).trunk(torch.zeros(1, *shape))
+        model.trunk(torch.zeros(1, *shape))
     reached = counter.get_total_flops() * (2 * ATTACK_STEPS + 3) * speed
-    side = 8192 if runtime.device.type == "cuda" else 2048
-    matrix = torch.randn(side, side).to(runtime.device, runtime.dtype)
-    timer = Timer("m @ m", globals={"m": matrix}, num_threads=torch.get_num_threads())
+    side, in_int8 = 8192 if runtime.device.type == "cuda" else 2048, runtime.attacks_in_int8
+    matrix = torch.randn(side, side).to(runtime.device, torch.int8 if in_int8 else runtime.dtype)
+    product = "torch._int_mm(m, m)" if in_int8 else "m @ m"
+    timer = Timer(product, globals={"m": matrix}, num_threads=torch.get_num_threads())
     peak = 2 * side**3 / timer.blocked_autorange(min_run_time=1).median
-    return f"{reached / 1e12:.2f} TFLOP/s, {reached / peak:.0%} of a {runtime.precision} matmul"
+    return f"{reached / peak:.0%} of the {peak / 1e12:.2f} TOP/s of a matmul in {runtime.precision}"
 
 
 def compare(name: str, sides: list[str], rounds: int) -> bool:

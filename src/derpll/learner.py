@@ -67,24 +67,21 @@ class Learner:
         allowance = Allowance.of(self.recipe, task.image_shape, len(classes))
         require_room(allowance, task)
         with self.runtime.isolated():
-            model = deepcopy(self.model)
-            self.runtime.place(model)
-            teacher = self.runtime.freeze(model) if model.classes else None
-            if new := classes[len(model.classes) :]:
-                model.add_task(new)
-            before, task = deepcopy(model), task.relabelled(classes)
+            model, task = self._grown(classes), task.relabelled(classes)
+            known = self.model.classes
+            teacher = self.runtime.freeze(self._grown(known)) if known else None
             method = find_method(self.recipe.method)
             recipe = replace(self.recipe, ramp=0) if len(self.memory) else self.recipe
             batches = Batches(task, self.memory, method, recipe, self.runtime)
             with self.runtime.stepping():
                 training = Training(model, teacher, batches, self._index, recipe, self.runtime)
                 training.run(listen, checkpoint)
-            del training, batches
+            del training, batches, teacher
             if method.memory != "none":
                 listen(Progressed("selecting", 0, 1))
                 reserved = reserved or Memory.empty(task.image_shape)
                 room = allowance.room_beside(self.memory, reserved)
-                memory = self.memory.extended(self._select(task, allowance, room, model, before))
+                memory = self.memory.extended(self._select(task, allowance, room, model))
                 listen(Progressed("selecting", 1, 1))
                 self.memory = memory.take(allowance.admits(memory, reserved))
         self.model = model
@@ -103,9 +100,15 @@ class Learner:
     def _index(self) -> int:
         return len(self.model.tasks)
 
-    def _select(
-        self, task: ImageSet, limit: Allowance, room: Room, model: Classifier, before: Classifier
-    ) -> Memory:
+    def _grown(self, classes: Sequence[ClassName]) -> Classifier:
+        """A copy of the model on the device, with a logit for each of `classes`."""
+        model = deepcopy(self.model)
+        self.runtime.place(model)
+        if new := classes[len(model.classes) :]:
+            model.add_task(new)
+        return model
+
+    def _select(self, task: ImageSet, limit: Allowance, room: Room, model: Classifier) -> Memory:
         """Among the images as they will be decoded. A few more may be chosen than fit."""
         if not len(candidates := _candidates(task, limit, room, self.memory)):
             return Memory.empty(task.image_shape)
@@ -116,7 +119,9 @@ class Learner:
         generator = derive_generator(self.recipe.seed, self._index, "selection")
         recipe = replace(self.recipe, memory=quota)
         seen = coded.images if coded else images
-        pool = Pool(seen, labels, model, self.runtime, generator, recipe, before)
+        pool = Pool(
+            seen, labels, model, self.runtime, generator, recipe, self._grown(model.classes)
+        )
         rows = choose_from(pool)
         chosen = coded.take(rows) if coded else Memory.of(images[rows], labels[rows])
         if find_method(recipe.method).keeps_logits:
