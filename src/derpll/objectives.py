@@ -20,7 +20,6 @@ Network = Callable[[Tensor], Tensor]
 Losses = dict[str, Tensor]
 
 _TEMPERATURE = 2.0
-_REPLAYED_LABEL_WEIGHT = 3.0
 
 
 @dataclass(frozen=True)
@@ -144,9 +143,9 @@ def flair(batch: Batch, student: Student, teacher: Network | None) -> Losses:
 
 
 def dark_replay(batch: Batch, student: Student, teacher: Network | None) -> Losses:
-    """E CE(f(x'), y) + β E_M CE(f(x'), y) + γ E_M (f(x') - z)², with z the logits kept with x.
+    """[E CE(f(x'), y) + 3 E_M CE(f(x'), y)] / 2 + γ E_M (f(x') - z)², where x was stored with z.
 
-    DER++ (Buzzega et al., 2020), on adversarial images, with β = 3.
+    DER++ (Buzzega et al., 2020), on adversarial images.
     """
     images, labels = batch.joined()
     logits, new = student(student.attack_labels(images, labels)), len(batch.images)
@@ -155,7 +154,7 @@ def dark_replay(batch: Batch, student: Student, teacher: Network | None) -> Loss
         return {"label": errors.mean()}
     drift = (logits[new:, : kept.shape[1]] - kept.nan_to_num()).square() * kept.isfinite()
     return {
-        "label": errors[:new].mean() + _REPLAYED_LABEL_WEIGHT * errors[new:].mean(),
+        "label": (errors[:new].mean() + 3 * errors[new:].mean()) / 2,
         "distillation": drift.sum() / kept.isfinite().sum().clamp(min=1),
     }
 
@@ -188,7 +187,7 @@ METHODS = {
     "derpll": Method(derpll, "pooled", gamma=0.1),
     "derpll-literal": Method(derpll, "drawn", gamma=0.1),
     "flair": Method(flair, "drawn", gamma=1.0, pastes=True),
-    "der++": Method(dark_replay, "drawn", gamma=0.1, pastes=True, keeps_logits=True),
+    "der++": Method(dark_replay, "drawn", gamma=0.05, pastes=True, keeps_logits=True),
     "finetune": Method(adversarial, "none"),
     "replay": Method(adversarial, "drawn", pastes=True),
     "joint": Method(adversarial, "none", all_at_once=True),
