@@ -121,7 +121,7 @@ def test_the_help_and_the_docs_name_every_setting_and_choice():
         "augment": AUGMENTATIONS,
     }
     for setting, names in choices.items():
-        assert set(names) <= set(re.findall(r"[\w-]+", helps[setting]))
+        assert set(names) <= set(re.findall(r"[\w+-]+", helps[setting]))
 
 
 def test_the_wheel_alone_runs_the_bundled_sample(tmp_path):

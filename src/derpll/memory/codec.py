@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,17 +18,14 @@ _MODES = {1: "L", 3: "RGB"}
 _RIFF_BYTES = 12
 
 
-def has_codec(image_shape: Sequence[int]) -> bool:
-    return image_shape[0] in _MODES
-
-
 def encode(image: Tensor, quality: int) -> bytes:
     pixels = image.numpy().tobytes()
-    if not has_codec(image.shape):
+    if len(image) not in _MODES:
         return pixels
     picture = Image.fromarray(image.permute(1, 2, 0).squeeze(2).contiguous().numpy())
     stream = io.BytesIO()
-    picture.save(stream, "webp", lossless=quality == LOSSLESS, quality=min(quality, 95))
+    options: dict[str, Any] = {"lossless": True} if quality == LOSSLESS else {"quality": quality}
+    picture.save(stream, "webp", **options)
     return min(pixels, stream.getvalue()[_RIFF_BYTES:], key=len)
 
 

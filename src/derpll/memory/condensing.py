@@ -12,7 +12,7 @@ from derpll.memory.allowance import Allowance, Room
 from derpll.memory.codec import LOSSLESS, encode
 from derpll.memory.store import BYTES_BESIDE_AN_IMAGE, Memory
 
-# Below the last, a model learns to know old classes by their artefacts.
+# On CIFAR-10, half as many images again at quality 15 did no better than the last.
 QUALITIES = (LOSSLESS, 95, 90, 80, 70, 60, 50)
 
 _SAMPLE = 32

@@ -1,6 +1,8 @@
 """Convolutions in int8, for attacks in training, which need little more than a gradient's sign."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,12 +37,17 @@ class Int8Convolution(nn.Module):
     def refresh(self) -> None:
         conv = self.conv
         self._stride, self._padding = conv.stride[0], int(conv.padding[0])
-        is_wide = conv.in_channels >= _FEWEST_CHANNELS
-        self._kernel = _Kernel(conv.weight, conv.bias, self._stride) if is_wide else None
-        self._adjoint = None
-        # At a stride, much of the adjoint is zeros. That pays only where bf16 idles, in a stem.
-        if self._stride == 1 or not is_wide:
-            self._adjoint = _Kernel(_adjoint(conv.weight, self._stride, self._padding), None, 1)
+        self._kernel: _Kernel | None = None
+        self._adjoint: Callable[..., Tensor] | None = None
+        if conv.in_channels < _FEWEST_CHANNELS:
+            # In a stem, rounding errors would land on the pixels with no later layer to blur them.
+            weight = _adjoint(conv.weight, self._stride, self._padding)
+            self._adjoint = partial(F.conv2d, weight=weight)
+        else:
+            self._kernel = _Kernel(conv.weight, conv.bias, self._stride)
+            # At a stride, too much of the adjoint is zeros.
+            if self._stride == 1:
+                self._adjoint = _Kernel(_adjoint(conv.weight, 1, self._padding), None, 1)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return _Linearly.apply(inputs, self)
@@ -49,17 +56,18 @@ class Int8Convolution(nn.Module):
         return self._kernel(inputs, self._padding) if self._kernel else self.conv(inputs)
 
     def input_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
+        weight, stride, (height, width) = self.conv.weight, self._stride, shape[2:]
+        gradient = gradient.to(weight.dtype)
         if self._adjoint is None:
-            weight, geometry = self.conv.weight, (self._stride, self._padding)
-            return conv2d_input(shape, weight, gradient.to(weight.dtype), *geometry)
-        height, width = shape[2:]
-        stride, reach = self._stride, self._adjoint.size - 1
+            return conv2d_input(shape, weight, gradient, stride, self._padding)
         lead = math.ceil(self._padding / stride)
+        reach = math.ceil((weight.shape[2] + -self._padding % stride) / stride) - 1
         rows, columns = math.ceil(height / stride), math.ceil(width / stride)
         missing = max(rows - gradient.shape[2], columns - gradient.shape[3])
         padding = max(reach - lead, lead + missing, 0)
         start = lead - reach + padding
-        phases = self._adjoint(gradient, padding)[:, :, start : start + rows, start:][..., :columns]
+        phases = self._adjoint(gradient, padding=padding)
+        phases = phases[:, :, start : start + rows, start : start + columns]
         # Each position holds the stride x stride pixels of a block, in channels-last order.
         blocks = phases.permute(0, 2, 3, 1).unflatten(3, (stride, -1)).transpose(2, 3)
         pixels = blocks.reshape(len(gradient), rows * stride, columns * stride, -1)
@@ -82,7 +90,7 @@ class _Kernel:
 
     def __init__(self, weight: Tensor, bias: Tensor | None, stride: int) -> None:
         weight = weight.float()
-        self.size, self._stride = weight.shape[2], [stride] * 2
+        self._stride = [stride] * 2
         self._bias = None if bias is None else bias.float()
         self._scales = weight.abs().amax((1, 2, 3)).clamp_(min=1e-20).div_(_LEVELS)
         self._zeros = torch.zeros(len(weight), dtype=torch.long)
