@@ -1,5 +1,7 @@
 """Limits in bytes, and totals."""
 
+import math
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -175,3 +177,20 @@ def test_a_model_keeps_to_its_total_through_updates_and_forgetting(sample, tmp_p
     left, before = History.open(ModelDirectory(tmp_path)).memory, history.memory
     assert left.codes == before.take(before.labels > 0).codes
     assert torch.allclose(left.logits, before.logits[before.labels > 0, 1:], equal_nan=True)
+
+
+def test_a_limit_that_would_empty_an_old_class_is_refused(sample, tmp_path):
+    teach(tmp_path, *clothes(sample, *TASKS[0]), epochs=1, attack="pgd", memory=10)
+    with pytest.raises(derpll.InputError, match="none of the stored images of 'Bag', 'Sandal'"):
+        teach(tmp_path, *clothes(sample, *TASKS[1]), memory_bytes=900)
+    assert derpll.info(tmp_path)["images"]["total"] == 20
+
+
+def test_the_limit_that_a_refusal_names_works_and_is_plotted(tiny, tmp_path):
+    flags = tiny | {"memory": None, "epochs": 1, "attack": "pgd", "quiet": True}
+    with pytest.raises(derpll.InputError, match="memory_bytes to") as refusal:
+        derpll.run(**flags, memory_bytes=100)
+    count = math.ceil(int(re.search(r"memory_bytes to (\d+)", str(refusal.value))[1]) / 192)
+    derpll.compare(**flags, memory_bytes=f"{count}images,20images", seeds=1)
+    derpll.report(tiny["out"])
+    assert (tmp_path / "run/report/plots/against-memory-bytes.pdf").exists()

@@ -115,7 +115,7 @@ class Learner:
         images, labels = candidates.images[:], candidates.labels
         coded, quota = None, min(int(room.images[labels].max()), len(labels))
         if limit.counts_bytes:
-            coded, quota = condense(images, labels, room)
+            coded, quota = condense(images, labels, room, limit.shrinks)
         generator = derive_generator(self.recipe.seed, self._index, "selection")
         recipe = replace(self.recipe, memory=quota)
         seen = coded.images if coded else images

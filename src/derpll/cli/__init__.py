@@ -35,7 +35,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         from derpll.runtime import team
 
-        team.as_one(lambda: _obey(arguments))
+        try:
+            team.as_one(lambda: _obey(arguments))
+        except KeyboardInterrupt:
+            sys.exit(_INTERRUPTED)
     else:
         _obey(arguments)
 

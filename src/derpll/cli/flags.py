@@ -43,7 +43,8 @@ def _flags(kind: type[Settings | Update], text: Any, **helps: str) -> Any:
 
 def _help(setting: Field[Any], kind: type[Settings | Update]) -> str:
     name, text = setting.name, setting.metadata["help"]
-    if "Default" in text or setting.default is None or setting.metadata["metavar"] == SWITCH:
+    is_unset = setting.default is None and name != "memory_bytes"
+    if "Default" in text or is_unset or setting.metadata["metavar"] == SWITCH:
         return text
     others: Mapping[str, Mapping[str, Any]] = PRESETS | SELECTOR_DEFAULTS
     default = setting.default
@@ -56,7 +57,7 @@ def _help(setting: Field[Any], kind: type[Settings | Update]) -> str:
 
 def _shown(name: str, value: Any) -> str:
     if value is None:
-        return "by steps" if name == "epochs" else "none"
+        return "by steps" if name == "epochs" else "no limit"
     return f"{round(value * 255)}/255" if name == "eps" else str(value)
 
 
@@ -86,6 +87,7 @@ else:
         memory="The most images of a class that the directory holds, held-out ones included.",
         memory_bytes="The most bytes that they take: 300kB, or 100images for so many raw images. "
         f"Default: {PRESETS['photos']['memory_bytes']}.",
+        replay_size="Remembered images in a batch. Default: 64; 32 for a pretrained backbone.",
         augment="Any of crop, zoom, flip, paste and mix, or none. Default: zoom,mix.",
         method="calibrated, derpll, derpll-literal, flair, der++, finetune, replay or "
         "module:function. Default: calibrated.",

@@ -74,7 +74,7 @@ def _values(name: str, given: Any) -> Sequence[Any]:
     if len(values) > 1 and name in ("out", "data_dir", "device", "attack", "subset"):
         raise InputError(f"{name} cannot vary within a comparison. Give it one value.")
     if repeated := [value for index, value in enumerate(values) if value in values[:index]]:
-        raise InputError(f"{name} lists {repeated[0]!r} twice. Each value needs its own name.")
+        raise InputError(f"{name} lists {repeated[0]!r} twice. Give each value or name once.")
     return values
 
 

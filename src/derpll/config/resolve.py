@@ -165,7 +165,7 @@ def _size(name: str, text: str) -> int | str:
         return int(TypeAdapter(ByteSize).validate_python(f"{size[1]}b"))
     raise InputError(
         f"{name} cannot be {text!r}: write a size such as 30720, 300kB or 2MiB, or 100{IMAGES} for "
-        "the bytes of so many raw images."
+        "the bytes of a whole number of raw images."
     )
 
 

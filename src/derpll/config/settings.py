@@ -197,8 +197,8 @@ class Keeping:
     holdout: Annotated[int, Ge(0)] | None = _setting(
         None,
         "N",
-        "The most images of a class that are held out to score it. Default: 30, or less under a "
-        "small --memory.",
+        "The most images of a class that are held out to score it. Default: 30, or fewer under a "
+        "small limit on the memory.",
     )
     keep: Annotated[int, Ge(1)] = _setting(3, "N", "Versions kept, counting the one in use.")
     max_drop: Annotated[float, Ge(0), Le(100)] | None = _setting(

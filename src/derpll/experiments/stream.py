@@ -47,6 +47,7 @@ def plan(settings: Settings, dataset: Dataset) -> tuple[Settings, Stream]:
     _require_images(settings, scored, tasks, "validation" if settings.validation else "test")
     allowance = Allowance.of(settings, train.image_shape, len(order))
     require_room(allowance, train)
+    require_room(Allowance.of(settings, train.image_shape, len(tasks[0])), train)
     settled = replace(
         settings,
         class_order=tuple(order),

@@ -6,6 +6,8 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
+import torch
+
 from derpll.config import Update
 from derpll.data import ClassName
 from derpll.data.reading import read
@@ -173,10 +175,16 @@ def _make_way(history: History, settings: Update, class_count: int, listen: List
     if newest > history.in_use:
         gone = f"what came after version {history.in_use}"
         listen(Notice(f"This update deletes {gone}, with {before - history.image_count:,} images."))
-    before = history.image_count
+    before, held, labels = history.image_count, len(history.held_out), history.memory.labels
     history.limit_to(Limits.among(vars(settings)), class_count)
+    if len(emptied := labels[~torch.isin(labels, history.memory.labels)].unique()):
+        names = some(repr(history.current.classes[label]) for label in emptied)
+        raise InputError(
+            f"Under these limits, none of the stored images of {names} would fit. Raise them."
+        )
     if over := before - history.image_count:
-        listen(Notice(f"This update deletes {over:,} stored images that are over the limits."))
+        which = f"that are over the limits, {held - len(history.held_out):,} of them held out"
+        listen(Notice(f"This update deletes {over:,} stored images {which}."))
 
 
 def _check(
@@ -195,7 +203,8 @@ def _check(
     if old and settings.max_drop is not None and not (division.held_out.labels < len(old)).any():
         raise InputError(
             f"max_drop needs held-out images of the old classes, and {history.directory.path} has "
-            "none. Leave it out, and compare the versions with `derpll evaluate DIR IMAGES`."
+            "none within this update's limits. If you have lowered those, raise them. Otherwise "
+            "leave max_drop out, and compare the versions with `derpll evaluate DIR IMAGES`."
         )
 
 

@@ -13,7 +13,7 @@ from derpll.memory.store import Memory, ranks_in_class, totals_in_class
 
 _UNLIMITED = 2**60
 # The headers of the files that hold the images, which all classes pay for together.
-_HEADER_BYTES = 640
+HEADER_BYTES = 640
 
 
 class Room(NamedTuple):
@@ -25,11 +25,12 @@ class Room(NamedTuple):
 
 @dataclass(frozen=True)
 class Allowance:
-    """For each of `class_count` classes."""
+    """For each of `class_count` classes. If it `shrinks`, later classes take some of its bytes."""
 
     images: int
     bytes: int
     class_count: int
+    shrinks: bool = False
 
     @classmethod
     def of(cls, limits: MemoryLimits, image_shape: Sequence[int], class_count: int) -> Self:
@@ -38,8 +39,9 @@ class Allowance:
             return min(shares) if each or total else _UNLIMITED
 
         size = least(limits.memory_bytes, limits.memory_total_bytes)
-        headers = math.ceil(_HEADER_BYTES / class_count) if size < _UNLIMITED else 0
-        return cls(least(limits.memory, limits.memory_total), size - headers, class_count)
+        headers = math.ceil(HEADER_BYTES / class_count) if size < _UNLIMITED else 0
+        count = least(limits.memory, limits.memory_total)
+        return cls(count, size - headers, class_count, limits.memory_total_bytes is not None)
 
     @property
     def counts_bytes(self) -> bool:

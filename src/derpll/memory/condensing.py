@@ -8,7 +8,7 @@ from torch import Tensor
 
 from derpll.data import ImageSet
 from derpll.errors import InputError
-from derpll.memory.allowance import Allowance, Room
+from derpll.memory.allowance import HEADER_BYTES, Allowance, Room
 from derpll.memory.codec import LOSSLESS, encode
 from derpll.memory.store import BYTES_BESIDE_AN_IMAGE, Memory
 
@@ -20,16 +20,17 @@ _SAMPLE = 32
 _SPARE = 1.15
 
 
-def condense(images: Tensor, labels: Tensor, room: Room) -> tuple[Memory, int]:
+def condense(images: Tensor, labels: Tensor, room: Room, shrinks: bool) -> tuple[Memory, int]:
     """Every image as it would be stored, and the most of a class that `room` could take.
 
-    A class has the best quality at which all that it may keep fits, or else the lowest.
+    A class has the best quality at which all that it may keep fits, or else the lowest. Where
+    the room `shrinks` later, it is the lowest too, as an image is never encoded again.
     """
     qualities, quota = {}, 1
     for label in labels.unique().tolist():
         rows = torch.where(labels == label)[0]
         wanted, size = min(len(rows), int(room.images[label])), int(room.bytes[label])
-        for quality in QUALITIES:
+        for quality in QUALITIES[-1:] if shrinks else QUALITIES:
             qualities[label] = quality
             if (fitting := size / _mean_cost(images[_spread_over(rows)], quality)) >= wanted:
                 break
@@ -49,9 +50,12 @@ def require_room(allowance: Allowance, images: ImageSet) -> None:
         sample = images.images[_spread_over(torch.arange(len(images)))]
         needed = math.ceil(2 * _mean_cost(sample, QUALITIES[-1]))
         if allowance.bytes < needed:
+            # With room for larger images in a later task, and for the headers in the first.
+            enough = 100 * math.ceil((2 * needed + HEADER_BYTES / 2) / 100)
             raise InputError(
-                f"The limit in bytes leaves {max(allowance.bytes, 0):,} for each of {count} "
-                f"classes, and one needs {needed:,}. Raise memory_bytes or memory_total_bytes."
+                f"The limit in bytes is too small for {count} classes. Raise memory_bytes to "
+                f"{enough}, or memory_total_bytes to {enough * count}, which holds a few images of "
+                "each and the files' headers."
             )
 
 

@@ -1,6 +1,7 @@
 """Plots, each drawn once and saved as SVG for the page and as PDF for papers."""
 
 import io
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from derpll.config.settings import IMAGES
 from derpll.errors import printable
 from derpll.reporting.evaluations import protocols_of
 from derpll.reporting.runs import final_measurement
@@ -139,6 +141,7 @@ def comparison_plots(summary: Figures, measured: str) -> list[Plot]:
         _against(setting, rows, measured)
         for setting, values in summary["axes"].items()
         if all(isinstance(value, int | float) for value in values)
+        or all(re.fullmatch(rf"\d+{IMAGES}", str(value)) for value in values)
     ]
     for name, title, task in (
         ("forgetting", "Forgetting: the first task's robust accuracy", 0),
@@ -170,7 +173,7 @@ def _robust(scores: Figures, task: int | None) -> float:
 
 def _against(setting: str, rows: Sequence[Figures], measured: str) -> Plot:
     groups, attack = defaultdict(list), final_attack(*rows)
-    for row in sorted(rows, key=lambda row: row["settings"][setting]):
+    for row in sorted(rows, key=lambda row: _amount(row["settings"][setting])):
         others = {name: value for name, value in row["settings"].items() if name != setting}
         groups[label(others) or "mean"].append(row)
     curves = []
@@ -178,12 +181,17 @@ def _against(setting: str, rows: Sequence[Figures], measured: str) -> Plot:
         spreads = {p: [row[p][strongest(attack)] for row in group] for p in PROTOCOL_NAMES}
         means = {p: [each["mean"] for each in spreads[p]] for p in spreads}
         bands = {p: list(map(_within_a_deviation, spreads[p])) for p in spreads}
-        curves.append(Curve(name, [row["settings"][setting] for row in group], means, bands))
+        amounts = [_amount(row["settings"][setting]) for row in group]
+        curves.append(Curve(name, amounts, means, bands))
     title = f"Final robust accuracy against {setting}: the mean ± one standard deviation over seeds"
     x_label = _AXIS_NAMES.get(setting, setting)
-    ticks = {x: value_text(setting, x) for curve in curves for x in curve.x}
+    ticks = {_amount(x): value_text(setting, x) for x in (r["settings"][setting] for r in rows)}
     name = f"against-{setting.replace('_', '-')}"
     return _plot(name, title, measured, x_label, curves, ticks, _protocol_panels(attack))
+
+
+def _amount(value: float | str) -> float:
+    return int(value.removesuffix(IMAGES)) if isinstance(value, str) else value
 
 
 def _within_a_deviation(spread: Figures) -> list[float]:

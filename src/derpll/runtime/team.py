@@ -132,9 +132,15 @@ def _join() -> bool:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
         has_nccl = gpus and dist.is_nccl_available()
         dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=_PATIENCE)
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_leave)
         _team.orders = dist.new_group(backend="gloo", timeout=_PATIENCE)
     return _team.orders is not None
+
+
+def _leave() -> None:
+    # Gloo's threads end with the last reference. If they outlive Python, the process aborts.
+    _team.orders = None
+    dist.destroy_process_group()
 
 
 def _help() -> Any:
