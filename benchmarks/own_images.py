@@ -72,7 +72,7 @@ def learning_scales(root: Path) -> bool:
     for count in COUNTS:
         images, model = root / f"images-{count}", root / f"model-{count}"
         write_photos(images, count, (SIDE, SIDE), grain=20)
-        flags = f"--image-size={SIDE}", "--epochs=1", "--quiet"
+        flags = f"--image-size={SIDE}", "--epochs=1", "--memory=130", "--quiet"
         costs.append(command("-m", "derpll", "learn", model, images, *flags))
         decoded = count * 3 * SIDE**2 / 1e6
         print(

@@ -84,7 +84,8 @@ else:
     LearnFlags = _flags(
         Update,
         str,
-        memory="The most images of a class that the directory holds, held-out ones included.",
+        memory="The most images of a class that the directory holds, held-out ones included. "
+        f"Default: {PRESETS['photos']['memory']}.",
         memory_bytes="The most bytes that they take: 300kB, or 100images for so many raw images. "
         f"Default: {PRESETS['photos']['memory_bytes']}.",
         replay_size="Remembered images in a batch. Default: 64; 32 for a pretrained backbone.",

@@ -29,7 +29,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "subset": 200,
     },
     "photos": {
-        "memory": None,
+        # The memory is decoded for training, so a count keeps many classes within RAM.
+        "memory": 500,
         "memory_bytes": "130images",
         "eps": 4 / 255,
         "ramp": 0.3,

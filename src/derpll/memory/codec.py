@@ -16,6 +16,8 @@ LOSSLESS = 101
 _MODES = {1: "L", 3: "RGB"}
 # The start of a WebP file says only how long it is.
 _RIFF_BYTES = 12
+# There, quality means effort, and more of it saves few bytes.
+_LOSSLESSLY: dict[str, Any] = {"lossless": True, "quality": 10, "method": 1}
 
 
 def encode(image: Tensor, quality: int) -> bytes:
@@ -24,7 +26,7 @@ def encode(image: Tensor, quality: int) -> bytes:
         return pixels
     picture = Image.fromarray(image.permute(1, 2, 0).squeeze(2).contiguous().numpy())
     stream = io.BytesIO()
-    options: dict[str, Any] = {"lossless": True} if quality == LOSSLESS else {"quality": quality}
+    options = _LOSSLESSLY if quality == LOSSLESS else {"quality": quality}
     picture.save(stream, "webp", **options)
     return min(pixels, stream.getvalue()[_RIFF_BYTES:], key=len)
 
