@@ -164,7 +164,7 @@ class History:
         self.weights = dict(sorted(self.weights.items())[-self.limits.keep :])
 
     def remember(self, memory: Memory) -> None:
-        """`memory` has what is left of the present one, and then its own."""
+        """`memory` has what is left of the present one, whose logits may have grown, then more."""
         self._keep_images(
             torch.isin(self.memory.keys, memory.keys),
             torch.ones(len(self.held_out), dtype=torch.bool),
@@ -184,10 +184,6 @@ class History:
         held = ranks_in_class(self.held_out.labels) < limits.most_held_out(shape, class_count)
         allowance = Allowance.of(limits, shape, class_count)
         remembered = allowance.admits(self.memory, self.held_out.take(held))
-        cut = [self.versions[-1].classes[i] for i in self.memory.labels[~remembered].unique()]
-        for version in self.versions:
-            closed = {*cut, *version.partly_stored}
-            version.partly_stored = [name for name in version.classes if name in closed]
         self._keep_images(remembered, held)
 
     def forget(self, name: ClassName) -> None:
@@ -213,6 +209,10 @@ class History:
                 self.weights[version.number] = weights | {k: weights[k][rest] for k in _HEAD}
 
     def _keep_images(self, remembered: Tensor, held_out: Tensor) -> None:
+        cut = [self.versions[-1].classes[i] for i in self.memory.labels[~remembered].unique()]
+        for version in self.versions:
+            closed = {*cut, *version.partly_stored}
+            version.partly_stored = [name for name in version.classes if name in closed]
         self.memory, self.held_out = self.memory.take(remembered), self.held_out.take(held_out)
         for version in self.versions:
             version.remembered = int(remembered[: version.remembered].sum())
