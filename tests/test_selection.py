@@ -158,7 +158,10 @@ def test_bilevel_comes_near_an_exhaustive_search_of_the_robust_images(
 
     chosen = [robust.tolist().index(row) for row in SELECTORS["bilevel"](pool, 3)]
     everything = sorted(discrepancy(list(rows)) for rows in combinations(range(18), 3))
-    assert discrepancy(chosen) <= everything[len(everything) // 20]
+    # The search is local: it promises that no one exchange helps, not the best of all.
+    assert discrepancy(chosen) <= everything[len(everything) // 10]
+    neighbours = (rows for rows in combinations(range(18), 3) if len({*rows} & {*chosen}) == 2)
+    assert discrepancy(chosen) <= min(discrepancy(list(rows)) for rows in neighbours) + 1e-5
     assert (
         discrepancy(chosen) <= discrepancy(greedy_by_brute_force(discrepancy, range(18), 3)) + 1e-5
     )

@@ -73,9 +73,9 @@ class Recipe(MemoryLimits, Selection):
         "module:function.",
     )
     selector: str = _setting(
-        "kernel-herding",
+        "bilevel",
         "NAME",
-        "kernel-herding, bilevel, bilevel-paper, influence, herding, random or module:function.",
+        "bilevel, kernel-herding, bilevel-paper, influence, herding, random or module:function.",
     )
     backbone: str = _setting(
         "small", "NAME", "small, wide, resnet18, timm/NAME or module:function."

@@ -26,14 +26,11 @@ def bilevel(pool: Pool, quota: int) -> Tensor:
     if "flip" in (pool.recipe.augment or ()):
         forms.append(replace(robust, images=robust.images.flip(3)).describe())
     kernel = Kernel(forms, pool.generator, math.ceil(_ROBUST_SHARE * REFERENCE_SIZE))
-    affinity, diagonal = kernel.affinity(), kernel.diagonal()
+    affinity, diagonal = kernel.affinity, kernel.diagonal()
     start = match_distribution(affinity, kernel.to, quota, diagonal)
     chosen = _exchange(start, kernel, affinity, diagonal)
     order = match_distribution(
-        affinity[chosen],
-        lambda index: kernel.between(chosen, chosen[index, None])[:, 0],
-        quota,
-        diagonal[chosen],
+        affinity[chosen], lambda index: kernel.to(chosen[index])[chosen], quota, diagonal[chosen]
     )
     return rows[chosen[order]]
 

@@ -28,4 +28,4 @@ def kernel_herding(pool: Pool, quota: int) -> Tensor:
     kernel = Kernel([seen], pool.generator)
     doubtful = seen.logits.argmax(1) != pool.labels
     # A gain lies within ±2, so 4 puts every doubtful image behind every other.
-    return match_distribution(kernel.affinity() - 4 * doubtful, kernel.to, quota)
+    return match_distribution(kernel.affinity - 4 * doubtful, kernel.to, quota)

@@ -17,21 +17,42 @@ class Kernel:
     """The sum of two Gaussians, on the pooled features and on the coarse layout.
 
     Each is as wide as the median distance. Where an image has several `forms`, such as its mirror
-    image, the kernel is the mean over all pairs of forms.
+    image, the kernel is the mean over all pairs of forms. `affinity` is each image's mean kernel to
+    the class.
     """
 
     def __init__(
         self, forms: Sequence[Description], generator: torch.Generator, sample: int = REFERENCE_SIZE
     ) -> None:
         self._count = len(forms[0].features)
-        self._reference = torch.randperm(self._count, generator=generator)[:sample]
+        reference = torch.randperm(self._count, generator=generator)[:sample]
         self._views = [
-            _unit_width(torch.stack(view), self._reference[:_WIDTH_SAMPLE_SIZE])
+            _unit_width(torch.stack(view), reference[:_WIDTH_SAMPLE_SIZE])
             for view in ([form.features for form in forms], [form.layout for form in forms])
         ]
         self._norms = [view.square().sum(2) for view in self._views]
+        # Where the class is its own sample, the affinity takes every pair, so they are kept.
+        self._pairs = torch.empty(self._count, self._count) if self._count <= sample else None
+        self.affinity = torch.empty(self._count)
+        for rows in torch.arange(self._count).split(_ROWS_AT_ONCE):
+            block = self._between(rows, reference.sort().values)
+            self.affinity[rows] = block.mean(1)
+            if self._pairs is not None:
+                self._pairs[rows] = block
 
-    def between(self, rows: Tensor | slice, columns: Tensor) -> Tensor:
+    def to(self, row: Tensor) -> Tensor:
+        """Between every image and one."""
+        if self._pairs is not None:
+            return self._pairs[row]
+        return self._between(slice(None), row[None])[:, 0]
+
+    def diagonal(self) -> Tensor:
+        distances = [
+            (view - form).square().sum(2) for view in self._views for form in view.unbind()
+        ]
+        return torch.cat(distances).neg().exp().sum(0) / len(self._views[0]) ** 2
+
+    def _between(self, rows: Tensor | slice, columns: Tensor) -> Tensor:
         total = None
         for view, norms in zip(self._views, self._norms, strict=True):
             for form in range(len(view)):
@@ -41,24 +62,6 @@ class Kernel:
                 total = gaussians if total is None else total.add_(gaussians)
         assert total is not None
         return total.div_(len(self._views[0]) ** 2)
-
-    def to(self, row: Tensor) -> Tensor:
-        """Between every image and one."""
-        return self.between(slice(None), row[None])[:, 0]
-
-    def diagonal(self) -> Tensor:
-        distances = [
-            (view - form).square().sum(2) for view in self._views for form in view.unbind()
-        ]
-        return torch.cat(distances).neg().exp().sum(0) / len(self._views[0]) ** 2
-
-    def affinity(self) -> Tensor:
-        """Each image's mean kernel to the class."""
-        blocks = torch.arange(self._count).split(_ROWS_AT_ONCE)
-        affinity = torch.empty(self._count)
-        for rows in blocks:
-            affinity[rows] = self.between(rows, self._reference).mean(1)
-        return affinity
 
 
 def match_distribution(

@@ -13,8 +13,8 @@ from derpll.selection.pool import Pool, Selector, each_class, random
 from derpll.selection.unrolling import bilevel_paper
 
 SELECTORS: dict[str, Selector] = {
-    "kernel-herding": each_class(kernel_herding),
     "bilevel": each_class(bilevel),
+    "kernel-herding": each_class(kernel_herding),
     "bilevel-paper": bilevel_paper,
     "influence": influence,
     "herding": each_class(herding),
