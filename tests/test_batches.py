@@ -7,12 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from derpll.config import Recipe
 from derpll.data import ImageSet
 from derpll.data.augment import crop, flip, paste, zoom
-from derpll.memory import Memory
+from derpll.memory import Allowance, Memory
 from derpll.objectives import METHODS
 from derpll.runtime import derive_generator
-from derpll.training import Batches
+from derpll.training import Batches, replay_size
 
 
 def numbered(start, stop):
@@ -45,6 +46,26 @@ def test_an_epoch_shows_every_image_in_batches_of_one_size(new, old):
 def test_only_the_first_reading_of_the_paper_labels_the_memory(method, labelled):
     seen = torch.cat([numbers(batch.images) for batch in batches(method).epoch(0, 1, 0)])
     assert len(seen[seen >= 200].unique()) == labelled
+
+
+@pytest.mark.parametrize(
+    ("limit", "each", "expected"),
+    [
+        ({"memory": 100}, 160, 32),
+        ({"memory_bytes": "1images"}, 5000, 32),
+        ({"memory_bytes": "10images"}, 5000, 64),
+        ({"memory_bytes": "10images"}, 1250, 128),
+        ({"memory_bytes": "5images"}, 160, 128),
+        ({"memory_bytes": "5images", "replay_size": 8}, 160, 8),
+    ],
+)
+def test_a_condensed_memory_fills_more_of_a_batch_the_more_of_a_class_it_holds(
+    limit, each, expected
+):
+    recipe = Recipe(**{"memory": None, **limit})
+    images = torch.zeros((), dtype=torch.uint8).expand(2 * each, 3, 32, 32)
+    task = ImageSet(images, torch.arange(2 * each) % 2, tuple("abcd"))
+    assert replay_size(recipe, Allowance.of(recipe, task.image_shape, 4), task) == expected
 
 
 def test_the_shares_are_those_of_a_batch():

@@ -100,11 +100,12 @@ def test_flair_takes_old_targets_from_the_teacher_and_matches_its_change_under_a
     attacked, teacher = student(eps=0.1), linear(OLD_WEIGHTS)
     points = student(eps=0.1).attack_labels(IMAGES, LABELS)
     chances = linear(WEIGHTS)(points).sigmoid()
-    targets = torch.cat([teacher(points).sigmoid(), F.one_hot(LABELS)[:, 2:]], dim=1)
+    targets = torch.cat([teacher(IMAGES).sigmoid(), F.one_hot(LABELS)[:, 2:]], dim=1)
+    errors = -(targets * chances.log() + (1 - targets) * (1 - chances).log())
     change = (points - IMAGES).flatten(1)
     expected = {
-        "label": -(targets * chances.log() + (1 - targets) * (1 - chances).log()).sum(1).mean(),
-        "distillation": kl(change @ OLD_WEIGHTS.T, change @ WEIGHTS[:2].T).mean(),
+        "label": 2 * (errors[:, 2:].mean() / 2 + 2 * errors[:, :2].mean() / 2),
+        "distillation": 2 * kl(change @ OLD_WEIGHTS.T, change @ WEIGHTS[:2].T).mean(),
     }
     torch.testing.assert_close(objectives.flair(BATCH, attacked, teacher), expected)
 

@@ -122,24 +122,27 @@ def derpll(batch: Batch, student: Student, teacher: Network | None) -> Losses:
 
 
 def flair(batch: Batch, student: Student, teacher: Network | None) -> Losses:
-    """E [BCE(f(x'), [σ(g(x')), y_new]) + γ KL(g(x') - g(x) ‖ f_old(x') - f_old(x))].
+    """E [BCE(f(x'), [σ(g(x)), y_new]) + γ KL(g(x') - g(x) ‖ f_old(x') - f_old(x))].
 
-    Cho, Lee and Kim (2025). Summing BCE over the logits weights old and new by their shares.
+    Cho, Lee and Kim (2025), with their CIFAR-10 weights: in the mean BCE, old logits count twice.
     """
     images, labels = batch.joined()
     perturbed = student.attack_labels(images, labels)
     classes = torch.arange(len(batch.log_shares), device=labels.device)
     targets = labels if labels.ndim == 2 else (labels[:, None] == classes).float()
-    losses = {}
+    losses, known = {}, 0
     if teacher is None:
         logits = student(perturbed)
     else:
         both = torch.cat([perturbed, images])
         (logits, clean), (taught, taught_clean) = student(both).chunk(2), teacher(both).chunk(2)
-        targets = torch.cat([taught.sigmoid(), targets[:, taught.shape[1] :]], dim=1)
+        known = taught.shape[1]
+        targets = torch.cat([taught_clean.sigmoid(), targets[:, known:]], dim=1)
         losses["distillation"] = divergence(taught - taught_clean, logits - clean).mean()
-    errors = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-    return {"label": errors.sum(1).mean(), **losses}
+    weights = 1.0 + (classes < known)
+    losses["label"] = F.binary_cross_entropy_with_logits(logits, targets, weights)
+    # Their learning rate is over twice ours.
+    return {name: 2 * loss for name, loss in losses.items()}
 
 
 def dark_replay(batch: Batch, student: Student, teacher: Network | None) -> Losses:

@@ -52,7 +52,7 @@ def plan(settings: Settings, dataset: Dataset) -> tuple[Settings, Stream]:
         settings,
         class_order=tuple(order),
         num_tasks=len(tasks),
-        replay_size=replay_size(settings, allowance, train.image_shape),
+        replay_size=replay_size(settings, allowance, train),
         subset="all" if settings.attack == "pgd" else settings.subset,
         augment=augmentations(settings, settings.dataset, dataset.mirrorable),
         gamma=find_method(settings.method).gamma if settings.gamma is None else settings.gamma,

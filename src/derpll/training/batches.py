@@ -1,7 +1,7 @@
 """A task and the memory, held on the device and dealt out as augmented batches."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -59,7 +59,7 @@ class Batches:
         self._size = max(2, min(recipe.batch_size, len(rows)))
         allowance = Allowance.of(recipe, task.image_shape, len(task.classes))
         is_replayed = len(memory) and method.memory != "none"
-        self._replay_size = replay_size(recipe, allowance, task.image_shape) if is_replayed else 0
+        self._replay_size = replay_size(recipe, allowance, task) if is_replayed else 0
         counts = _expected_counts(labels[rows], self._size, len(task.classes))
         counts += _expected_counts(memory.labels, self._replay_size, len(task.classes))
         # A class with no images gets a finite share, as a target of 0 times log 0 would be NaN.
@@ -144,12 +144,14 @@ def augmentations(recipe: Recipe, source: str, mirrorable: bool | None) -> tuple
     return tuple(name for name in AUGMENTATIONS if name in recipe.augment)
 
 
-def replay_size(recipe: Recipe, allowance: Allowance, image_shape: Sequence[int]) -> int:
-    """The recipe's own, or under a limit in bytes 64 times the root of a class's hundreds."""
+def replay_size(recipe: Recipe, allowance: Allowance, images: ImageSet) -> int:
+    """The recipe's own, or under a limit in bytes the more, the more of a class it holds."""
     if recipe.replay_size or not allowance.counts_bytes:
         return recipe.replay_size or _USUAL_REPLAY_SIZE
-    count = min(allowance.images, _COMPRESSION * allowance.bytes / math.prod(image_shape))
-    grown = 16 * round(4 * math.sqrt(count / 100))
+    count = min(allowance.images, _COMPRESSION * allowance.bytes / math.prod(images.image_shape))
+    share = count * len(images.labels.unique()) / len(images)
+    # 64 for a fiftieth of a class, in steps of 16.
+    grown = 16 * round(4 * math.sqrt(50 * share))
     return max(_USUAL_REPLAY_SIZE, min(grown, recipe.batch_size))
 
 
