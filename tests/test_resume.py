@@ -62,7 +62,8 @@ def test_the_seed_alone_decides_the_outcome(run_tiny, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "shape", "stride"),
     [
-        ({"precision": "bf16"}, (16, 16), 1),
+        # This one stops before every rename; an odd stride stops after some too.
+        ({"precision": "bf16"}, (16, 16), 2),
         ({"precision": "fp32", "method": "derpll"}, (8, 8, 3), 7),
         ({"method": "joint"}, (8, 8, 3), 7),
     ],
