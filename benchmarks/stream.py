@@ -72,7 +72,11 @@ def main() -> int:
     dataset = open_dataset("cifar10", arguments.data_dir)
 
     def measure(side: str, epochs: int) -> tuple[float, float]:
-        settings, stream = plan(Settings(dataset="cifar10", epochs=epochs, validation=0.1), dataset)
+        # Over an epoch or two, the default selector would take longer than the training.
+        asked = Settings(
+            dataset="cifar10", selector="kernel-herding", epochs=epochs, validation=0.1
+        )
+        settings, stream = plan(asked, dataset)
         start = time.perf_counter()
         model = {"derpll": ours, "peer": peer}[side](settings, stream)
         seconds, scored = time.perf_counter() - start, stream.scored.only(model.classes)
