@@ -7,6 +7,7 @@ import sys
 import zipfile
 from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from conftest import flags_of
@@ -16,8 +17,10 @@ from derpll.cli import main
 from derpll.config import PRESETS, Settings, Update
 from derpll.data.augment import AUGMENTATIONS
 from derpll.data.catalog import CATALOG
+from derpll.events import EpochEnded, Progressed, TaskBegan
 from derpll.models import BACKBONES
 from derpll.objectives import METHODS
+from derpll.reporting.progress import show_progress
 from derpll.selection import SELECTORS
 
 ROOT = Path(__file__).parent.parent
@@ -45,6 +48,19 @@ def test_a_terminal_gets_bars_with_the_time_left(command, capsys, monkeypatch):
     assert re.search(r"All training.*━.*\d:\d\d:\d\d left", err)
     assert "epoch" not in err
     assert "Class-incremental" in out
+
+
+def test_the_time_left_follows_the_pace_of_the_current_task(capsys, monkeypatch):
+    now = 0
+    monkeypatch.setattr("derpll.reporting.progress.time", SimpleNamespace(monotonic=lambda: now))
+    with show_progress(quiet=False) as listener:
+        for index, (steps, seconds_a_step) in enumerate([(10, 1), (5, 3)]):
+            listener(TaskBegan(index, 3))
+            for done in range(1, steps + 1):
+                now += seconds_a_step
+                listener(Progressed("training", done, 10))
+        listener(EpochEnded(SimpleNamespace(epochs_done=1), 2, {}, "fp32"))
+    assert capsys.readouterr().err.endswith("0:00:45 left in all\n")
 
 
 def test_quiet_shows_no_progress(command, capsys):

@@ -64,7 +64,8 @@ class _Tracker:
 
     def follow(self, event: Event) -> None:
         if isinstance(event, TaskBegan):
-            self.task = event
+            # Replay and the teacher make later tasks slower, so earlier ones foretell them badly.
+            self.task, self.run = event, _Pace()
         elif isinstance(event, Progressed):
             task = self.task
             where = f"Task {task.index + 1}/{task.count}, " if task and task.count > 1 else ""
