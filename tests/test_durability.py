@@ -16,8 +16,7 @@ from conftest import images_in, labelled, teach
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import derpll
-from derpll.lifecycle import resuming
-from derpll.storage import ModelDirectory, Record
+from derpll.storage import ModelDirectory, Record, pacing
 
 KILLS = 50
 PROBES = torch.rand(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -44,7 +43,7 @@ def update_until(moment, directory, moments):
             tick()
 
     torch.set_num_threads(1)
-    resuming._WORK_FOR_EACH_CHECKPOINT = 0
+    pacing._WORK_FOR_EACH_CHECKPOINT = 0
     register_optimizer_step_post_hook(tick)
     sys.addaudithook(audit)
     update(directory)
@@ -93,7 +92,7 @@ def test_a_disk_that_fills_at_any_write(change, model, tmp_path, monkeypatch):
         images_in(model),
         shutil.copytree(model, tmp_path / "whole"),
     )
-    monkeypatch.setattr(resuming, "_WORK_FOR_EACH_CHECKPOINT", 1e9)
+    monkeypatch.setattr(pacing, "_WORK_FOR_EACH_CHECKPOINT", 1e9)
     change(whole)
     sync = os.fsync
     for room in count():

@@ -154,7 +154,9 @@ def _padded(network: Network) -> Network:
     """Batches shrink as images break, and each new size costs a set of compiled kernels."""
 
     def answer(images: Tensor) -> Tensor:
-        if missing := -len(images) % _SIZE_STEP:
+        # On a GPU, filling up to a power of two costs less than more sizes would.
+        step = 1 << (len(images) - 1).bit_length() if images.is_cuda else 1
+        if missing := -len(images) % max(step, _SIZE_STEP):
             return network(torch.cat([images, *[images[:1].detach()] * missing]))[: len(images)]
         return network(images)
 

@@ -27,6 +27,7 @@ from derpll.reporting import results_csv, show_progress, stage_line
 from derpll.runtime import Runtime, team
 from derpll.storage import ModelDirectory, damaged, replace_file
 from derpll.storage.evaluations import Folder, weights_digest
+from derpll.storage.pacing import paced
 
 
 def run(
@@ -165,13 +166,19 @@ class _Run:
         folder.tidy()
 
     def _learn(self, index: int, classes: list[ClassName]) -> None:
+        def save(epoch: EpochEnded) -> None:
+            self.journal.write()
+            self.directory.save_checkpoint(index, epoch.checkpoint)
+            if shared and epoch.checkpoint.epochs_done == epoch.epochs:
+                shared.save_checkpoint(index, epoch.checkpoint)
+
+        # On a GPU, an epoch may take less time than saving it.
+        keep = paced(save) if self.learner.runtime.device.type == "cuda" else save
+
         def save_and_tell(event: Event) -> None:
             if isinstance(event, EpochEnded):
                 self.journal.note_epoch(index, event)
-                self.journal.write()
-                self.directory.save_checkpoint(index, event.checkpoint)
-                if shared and event.checkpoint.epochs_done == event.epochs:
-                    shared.save_checkpoint(index, event.checkpoint)
+                keep(event)
             self.listen(event)
 
         key = first_task_key(self.journal.identity, classes)

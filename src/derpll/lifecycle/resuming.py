@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,10 +13,10 @@ from derpll.learner import Learner
 from derpll.storage import History
 from derpll.storage.directory import recipe_fields
 from derpll.storage.evaluations import weights_digest
+from derpll.storage.pacing import paced
 
 # None of these changes what is learned, or else it shows in the weights.
 _INCIDENTAL = ("attack", "max_drop", "skip_unreadable", "device", "weights")
-_WORK_FOR_EACH_CHECKPOINT = 20
 
 
 def lesson_of(new: Keyed, given: Mapping[str, Any]) -> str:
@@ -32,19 +31,16 @@ def checkpoints(
     history: History, learner: Learner, lesson: str, listen: Listener
 ) -> tuple[Listener, Checkpoint | None]:
     """A listener that saves them as often as is cheap, and the last that it saved before."""
-    directory, due = history.directory, 0.0
+    directory = history.directory
     digest = hashlib.sha256(_text(recipe_fields(learner.recipe)))
     weights = weights_digest(learner.model.state_dict())
     digest.update(repr((lesson, history.limits, learner.runtime, weights)).encode())
     key = digest.hexdigest()[:16]
+    keep = paced(lambda epoch: directory.save_checkpoint(key, epoch.checkpoint))
 
     def save(event: Event) -> None:
-        nonlocal due
         if isinstance(event, EpochEnded):
-            start = time.monotonic()
-            if start >= due or event.checkpoint.epochs_done == event.epochs:
-                directory.save_checkpoint(key, event.checkpoint)
-                due = start + _WORK_FOR_EACH_CHECKPOINT * (time.monotonic() - start)
+            keep(event)
         listen(event)
 
     try:

@@ -1,6 +1,7 @@
 """Fill a class's bytes: the most images that still look like themselves."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
 import torch
@@ -35,7 +36,8 @@ def condense(images: Tensor, labels: Tensor, room: Room, shrinks: bool) -> tuple
             if (fitting := size / _mean_cost(images[_spread_over(rows)], quality)) >= wanted:
                 break
         quota = max(quota, min(wanted, math.ceil(_SPARE * fitting)))
-    codes = [*map(encode, images, (qualities[label] for label in labels.tolist()))]
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        codes = [*threads.map(encode, images, (qualities[label] for label in labels.tolist()))]
     return Memory.of(images, labels, codes), quota
 
 
