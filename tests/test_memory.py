@@ -118,6 +118,23 @@ def test_a_limit_that_leaves_a_class_nothing_is_refused_before_training(limit, t
 
 
 @pytest.mark.parametrize(
+    ("limits", "remedy"),
+    [
+        ({"memory_bytes": "20kB", "memory_total_bytes": 300}, r"Raise memory_total_bytes to \d+,"),
+        ({"memory_bytes": 100, "memory_total_bytes": "1MB"}, r"Raise memory_bytes to \d+,"),
+        ({"memory_total": 1}, "Raise it to 2 or more"),
+        ({"memory_total": "5MB"}, "as memory_total_bytes"),
+    ],
+    ids=str,
+)
+def test_a_refusal_names_only_the_limit_at_fault(limits, remedy, sample, tmp_path, capsys):
+    task = sample.train.only(["Bag", "Sandal"])
+    with pytest.raises(derpll.InputError, match=remedy):
+        derpll.learn(tmp_path / "model", task.images, task.labels, **limits)
+    assert "is full" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
     ("text", "size"),
     [("30720", 30720), ("300kB", 300_000), ("1.5 MiB", 3 << 19), ("2k", 2000), ("10 Images", 7840)],
 )

@@ -65,7 +65,7 @@ class Learner:
         Threat(self.recipe.eps, self.recipe.norm).check_against(task.image_shape)
         classes = self.classes_after(task)
         allowance = Allowance.of(self.recipe, task.image_shape, len(classes))
-        require_room(allowance, task)
+        require_room(self.recipe, task, len(classes))
         with self.runtime.isolated():
             model, task = self._grown(classes), task.relabelled(classes)
             known = self.model.classes

@@ -112,6 +112,8 @@ def validate(name: str, value: Any, kind: type[Settings | Update] = Settings) ->
         problem = error.errors()[0]["msg"].replace("Input should", "it should")
         problem = problem.removesuffix(", unable to parse string as an integer")
         problem += ", or all" if name == "subset" else ""
+        if f"{name}_bytes" in types and re.search("[a-z]$", str(value), re.IGNORECASE):
+            problem += f". Give a size as {name}_bytes"
         if "," in str(value) and kind is Settings:
             problem += ". Only `derpll compare` takes several values"
         raise InputError(f"{name} cannot be {value!r}: {problem}.") from None

@@ -46,8 +46,8 @@ def plan(settings: Settings, dataset: Dataset) -> tuple[Settings, Stream]:
     _require_images(settings, train, [[name] for name in order], "training")
     _require_images(settings, scored, tasks, "validation" if settings.validation else "test")
     allowance = Allowance.of(settings, train.image_shape, len(order))
-    require_room(allowance, train)
-    require_room(Allowance.of(settings, train.image_shape, len(tasks[0])), train)
+    for class_count in (len(order), len(tasks[0])):
+        require_room(settings, train, class_count)
     settled = replace(
         settings,
         class_order=tuple(order),

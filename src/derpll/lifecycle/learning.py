@@ -29,7 +29,7 @@ from derpll.lifecycle.planning import (
     settle_update,
 )
 from derpll.lifecycle.resuming import checkpoints, lesson_of
-from derpll.memory import Allowance
+from derpll.memory import Allowance, require_room
 from derpll.models import BACKBONES
 from derpll.reporting import show_progress
 from derpll.reporting.updates import refusal
@@ -136,6 +136,7 @@ def _update(
             return _gated(done.update, settings.max_drop, history.in_use)
     refuse_late_adoption(given, history.directory)
     classes = learner.classes_after(new.images)
+    require_room(settings, new.images, len(classes))
     number = history.versions[-1].number + 1 if history.versions else 1
     if history.versions:
         _make_way(history, settings, len(classes), listen)
@@ -183,8 +184,9 @@ def _make_way(history: History, settings: Update, class_count: int, listen: List
             f"Under these limits, none of the stored images of {names} would fit. Raise them."
         )
     if over := before - history.image_count:
-        which = f"that are over the limits, {held - len(history.held_out):,} of them held out"
-        listen(Notice(f"This update deletes {over:,} stored images {which}."))
+        lost = held - len(history.held_out)
+        which = f", {lost:,} of them held out" if lost else ""
+        listen(Notice(f"This update deletes {over:,} stored images over the limits{which}."))
 
 
 def _check(

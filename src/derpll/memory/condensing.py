@@ -7,6 +7,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from derpll.config.settings import MemoryLimits
 from derpll.data import ImageSet
 from derpll.errors import InputError
 from derpll.memory.allowance import HEADER_BYTES, Allowance, Room
@@ -41,24 +42,31 @@ def condense(images: Tensor, labels: Tensor, room: Room, shrinks: bool) -> tuple
     return Memory.of(images, labels, codes), quota
 
 
-def require_room(allowance: Allowance, images: ImageSet) -> None:
-    """Refuse limits under which a class could keep nothing."""
-    count = allowance.class_count
+def require_room(limits: MemoryLimits, images: ImageSet, count: int) -> None:
+    """Refuse limits under which one of `count` classes could keep nothing."""
+    allowance = Allowance.of(limits, images.image_shape, count)
     if allowance.images < 1:
         raise InputError(
-            f"memory_total is less than one image for each of {count} classes. Raise it."
+            f"memory_total is less than one image for each of {count} classes. Raise it to "
+            f"{count} or more."
         )
-    if allowance.counts_bytes:
-        sample = images.images[_spread_over(torch.arange(len(images)))]
-        needed = math.ceil(2 * _mean_cost(sample, QUALITIES[-1]))
-        if allowance.bytes < needed:
-            # With room for larger images in a later task, and for the headers in the first.
-            enough = 100 * math.ceil((2 * needed + HEADER_BYTES / 2) / 100)
-            raise InputError(
-                f"The limit in bytes is too small for {count} classes. Raise memory_bytes to "
-                f"{enough}, or memory_total_bytes to {enough * count}, which holds a few images of "
-                "each and the files' headers."
-            )
+    if not allowance.counts_bytes:
+        return
+    sample = images.images[_spread_over(torch.arange(len(images)))]
+    needed = math.ceil(2 * _mean_cost(sample, QUALITIES[-1]))
+    # With room for larger images in a later task, and for the headers in the first.
+    enough = 100 * math.ceil((2 * needed + HEADER_BYTES / 2) / 100)
+    remedies = [
+        f"{name} to {size}"
+        for name, size in (("memory_bytes", enough), ("memory_total_bytes", enough * count))
+        for alone in [MemoryLimits(**{name: getattr(limits, name)})]
+        if Allowance.of(alone, images.image_shape, count).bytes < needed
+    ]
+    if remedies:
+        raise InputError(
+            f"The limit in bytes is too small for {count} classes. Raise {' and '.join(remedies)}, "
+            "which holds a few images of each and the files' headers."
+        )
 
 
 def _spread_over(rows: Tensor) -> Tensor:

@@ -25,8 +25,8 @@ def update_text(update: Figures) -> str:
     ]
     if update["all"] is None:
         parts.append(
-            "No figures: nothing is held out. That needs five images of a class, and room under "
-            "--holdout and the memory's limits."
+            "No figures: nothing is held out. That needs five images of a class, and either "
+            "--holdout above 0 or a memory with room for four raw images of each."
         )
     else:
         parts.append(update_table(update).text())
