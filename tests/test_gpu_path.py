@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import derpll
-from derpll.events import EpochEnded, Progressed
+from derpll.events import Progressed
 from derpll.learner import Learner
 from derpll.models import BACKBONES, Classifier
 from derpll.objectives import METHODS
@@ -131,24 +131,3 @@ def test_a_gpu_repeats_itself_and_scores_like_the_cpu(changes, precision, sample
     on_cpu = derpll.evaluate(deepcopy(first).cpu(), *unseen, tasks=first.tasks, precision="fp32")
     assert on_gpu.robust > 0.7
     assert on_gpu.robust == pytest.approx(on_cpu.robust, abs=0.01)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "changes", [{}, {"ramp": 0.5}, {"method": "derpll", "attack_steps": 3}], ids=str
-)
-def test_a_graph_that_is_kept_learns_what_a_new_one_does(changes, sample, trained):
-    recipe, saved = replace(RECIPE, epochs=4, augment=AUGMENT, **changes), []
-    whole, resumed = (
-        Learner(deepcopy(trained.model).cuda(), trained.memory, recipe, Runtime.select("cuda"))
-        for _ in range(2)
-    )
-
-    def keep(event):
-        if isinstance(event, EpochEnded):
-            saved.append(deepcopy(event.checkpoint))
-
-    task = sample.train.only(["Bag", "Sandal"])
-    whole.learn(task, keep)
-    resumed.learn(task, checkpoint=saved[1])
-    assert same_tensors(whole.model.state_dict(), resumed.model.state_dict())

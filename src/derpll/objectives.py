@@ -15,7 +15,6 @@ from torch.nn import functional as F
 from derpll.attacks import PGD, cross_entropy
 from derpll.config.plugins import Plugin
 from derpll.errors import choose
-from derpll.runtime.graphs import side_by_side
 
 Network = Callable[[Tensor], Tensor]
 Losses = dict[str, Tensor]
@@ -110,12 +109,9 @@ def derpll(batch: Batch, student: Student, teacher: Network | None) -> Losses:
     """
     if teacher is None or not len(batch.memory_images):
         return adversarial(batch, student, teacher)
-    old = batch.memory_images
-    perturbed, worst = side_by_side(
-        lambda: student.attack_labels(batch.images, batch.labels),
-        lambda: student.attack(old, lambda x: divergence(teacher(x), student.frozen(x))),
-    )
-    remembered = torch.cat([old, worst])
+    perturbed = student.attack_labels(batch.images, batch.labels)
+    worst = student.attack(batch.memory_images, lambda x: divergence(teacher(x), student.frozen(x)))
+    remembered = torch.cat([batch.memory_images, worst])
     # One pass, so that batch norm sees old and new images together, as it will when deployed.
     logits = student(torch.cat([perturbed, remembered]))
     drift = divergence(teacher(remembered), logits[len(perturbed) :])

@@ -45,21 +45,6 @@ class Replayed:
         return self._outputs
 
 
-def side_by_side(
-    first: Callable[[], Tensor], second: Callable[[], Tensor]
-) -> tuple[Tensor, Tensor]:
-    """Two results, neither of which needs the other. In a graph, their kernels run at once."""
-    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
-        return first(), second()
-    main, branch = torch.cuda.current_stream(), torch.cuda.Stream()
-    branch.wait_stream(main)
-    one = first()
-    with torch.cuda.stream(branch):
-        other = second()
-    main.wait_stream(branch)
-    return one, other
-
-
 @contextmanager
 def compiled_trunks(*models: Any, **options: Any) -> Iterator[None]:
     """Not their heads, which change shape. Only for a while, as selectors differentiate twice."""

@@ -17,7 +17,7 @@ from derpll.training.averaging import WeightAverage
 from derpll.training.batches import Batches
 from derpll.training.norms import MEASURED_BATCHES, SHORT_TASK_STEPS, measuring_norms
 from derpll.training.optimizers import create_optimizer, momenta_of, one_cycle, restore_momenta
-from derpll.training.step import Graphs, Step
+from derpll.training.step import Step
 from derpll.training.vigilance import (
     RESCUE_STEPS,
     STEPS_BETWEEN_LOOKS,
@@ -49,7 +49,6 @@ class Training:
         share = recipe.averaging if teacher else recipe.first_averaging
         self._average = WeightAverage(model, self._steps * share)
         self._epoch, self._attack_steps = 0, recipe.attack_steps
-        self._graphs: Graphs = {}
 
     def run(self, listen: Listener, checkpoint: Checkpoint | None = None) -> None:
         """From the start or from `checkpoint`. The model is left in eval mode."""
@@ -90,7 +89,7 @@ class Training:
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
         batches = self._batches.epoch(*step.key)
         first = next(batches)
-        with step.gradients(vars(first) | {"loss_scale": one}, count, self._graphs) as gradients:
+        with step.gradients(vars(first) | {"loss_scale": one}, count) as gradients:
             for done, batch in enumerate(chain([first], batches), start=self._epoch * count):
                 losses = gradients(vars(batch) | {"loss_scale": scaler.scale(one)})
                 rate = self._recipe.lr * one_cycle((done + 0.5) / self._steps)
@@ -101,6 +100,7 @@ class Training:
                 for name, loss in losses.items():
                     totals[name] += loss
                 listen(Progressed("training", done + 1, self._steps))
+        self._model.zero_grad()
         # Read once an epoch: on a GPU, each read waits for the device.
         return {name: total.item() / count for name, total in totals.items()}
 
@@ -111,8 +111,6 @@ class Training:
         return is_due and self._recipe.guard > 0 and self._attack_steps < RESCUE_STEPS
 
     def _finish(self) -> None:
-        self._graphs.clear()
-        self._model.zero_grad()
         self._average.apply()
         if self._steps < SHORT_TASK_STEPS:
             last = self._step(self._epochs - 1)

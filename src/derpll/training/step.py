@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,18 +22,6 @@ Gradients = Callable[[Tensors], Tensors]
 _WHOLE = ("log_shares", "loss_scale")
 
 
-class Prepared(NamedTuple):
-    """What a process needs for a step. A graph holds the addresses of all that is in it."""
-
-    gradients: Gradients
-    frozen: FrozenCopy
-    noise: torch.Generator
-
-
-Graphs = dict[PGD, Prepared]
-"""The last one captured in a task, by its attack: a capture takes as long as a short epoch."""
-
-
 @dataclass(frozen=True)
 class Step:
     """All that stays the same through the epoch that `key` names."""
@@ -47,10 +34,10 @@ class Step:
     key: tuple[int, ...]
 
     @contextmanager
-    def gradients(self, example: Tensors, count: int, graphs: Graphs) -> Iterator[Gradients]:
+    def gradients(self, example: Tensors, count: int) -> Iterator[Gradients]:
         """For exactly `count` batches, with the shapes of `example`."""
         if team.headcount() == 1:
-            with self._alone(self.key, graphs) as gradients:
+            with self._alone(self.key) as gradients:
                 yield gradients
         else:
             with team.alongside(partial(self._help, example, count)), self._shared() as gradients:
@@ -72,9 +59,11 @@ class Step:
         student = Student(training, frozen, self.pgd, noise, offsets)
         return find_method(self.recipe.method).objective(batch, student, self.teacher)
 
-    def _prepare(self) -> Prepared:
+    @contextmanager
+    def _alone(self, key: tuple[int, ...]) -> Iterator[Gradients]:
         model, recipe, runtime = self.model, self.recipe, self.runtime
-        frozen, noise = runtime.freeze(model, for_training=True), torch.Generator(runtime.device)
+        frozen = runtime.freeze(model, for_training=True)
+        noise = derive_generator(*key, "attack", device=runtime.device)
 
         def gradients(inputs: Tensors) -> Tensors:
             model.zero_grad()
@@ -83,28 +72,15 @@ class Step:
             torch.autograd.backward(_total(losses, recipe), inputs["loss_scale"])
             return {name: loss.detach() for name, loss in losses.items()}
 
-        return Prepared(Replayed(gradients, noise) if self._is_static else gradients, frozen, noise)
-
-    @property
-    def _is_static(self) -> bool:
-        """A user's code may read values back, or change shapes, which a graph cannot follow."""
-        is_ours = self.recipe.backbone in BACKBONES and self.recipe.method in METHODS
-        return is_ours and self.runtime.has_graphs
-
-    @contextmanager
-    def _alone(self, key: tuple[int, ...], graphs: Graphs) -> Iterator[Gradients]:
-        prepared = graphs.get(self.pgd) or self._prepare()
-        prepared.noise.manual_seed(derive_generator(*key, "attack").initial_seed())
-        if self._is_static:
-            graphs.clear()
-            graphs[self.pgd] = prepared
+        # A user's code may read values back, or change shapes, which a graph cannot follow.
+        is_static = runtime.has_graphs and recipe.backbone in BACKBONES and recipe.method in METHODS
         with ExitStack() as stack:
-            stack.enter_context(seeded(*key, "dropout", device=self.runtime.device))
+            stack.enter_context(seeded(*key, "dropout", device=runtime.device))
             # Single steps would not repay the time that compiling takes.
-            if self._is_static and self.recipe.attack_steps > 1:
-                copies = (each.module for each in (prepared.frozen, self.teacher) if each)
-                stack.enter_context(compiled_trunks(self.model, *copies))
-            yield prepared.gradients
+            if is_static and recipe.attack_steps > 1:
+                copies = (each.module for each in (frozen, self.teacher) if each)
+                stack.enter_context(compiled_trunks(model, *copies))
+            yield Replayed(gradients, noise) if is_static else gradients
 
     @contextmanager
     def _shared(self) -> Iterator[Gradients]:
@@ -112,7 +88,7 @@ class Step:
         rank, count = torch.distributed.get_rank(), torch.distributed.get_world_size()
         state = [*self.model.state_dict().values()]
         statistics = [each for each in self.model.buffers() if each.is_floating_point()]
-        with self._alone((*self.key, rank) if rank else self.key, {}) as own:
+        with self._alone((*self.key, rank) if rank else self.key) as own:
 
             def gradients(inputs: Tensors) -> Tensors:
                 team.broadcast([*state, *inputs.values()])
