@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: run demo test benchmark
@@ -23,7 +23,7 @@ benchmark: .venv/tools
 	$(BIN)/python benchmarks $(if $(DATA_DIR),--data-dir "$(DATA_DIR)")
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit("derpll needs Python 3.11 or newer: try make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	@command -v $(PYTHON) >/dev/null || { echo "derpll needs $(PYTHON). Install it, or give its path: make PYTHON=path" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/product: pyproject.toml | $(BIN)/python

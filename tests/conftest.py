@@ -23,12 +23,16 @@ settings.load_profile("seeded")
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 PLAIN = Runtime(torch.device("cpu"), torch.float32)
 TUNED = Runtime(torch.device("cpu"), torch.bfloat16)
+# Emulated bf16 is twelve times slower, which only short tests can afford.
+NATIVE = Runtime.select("cpu")
 RECIPE = Recipe(epochs=2, batch_size=32, replay_size=8, memory=10, lr=0.05, augment=("crop",))
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("bf16") and NATIVE != TUNED:
+        pytest.skip("needs a CPU with AVX-512 bf16")
 
 
 def blobs(labels=(0, 1, 2, 3), train=24, test=8, shape=(8, 8, 3)):

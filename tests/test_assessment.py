@@ -165,9 +165,13 @@ def test_attacks_are_counted_by_the_age_of_the_task_that_they_lead_to(run):
         assert sent[name] == sum(count for each, count in moves if each == move)
     score = figures["class_incremental"]
     assert sum(count for _, count in moves) == round((score["clean"] - score["robust"]) * 0.32) > 0
-    assert sent["to_newer_task"] != sent["to_older_task"]
     aware = figures["task_aware"]["destinations"]
     assert aware["to_newer_task"] == aware["to_older_task"] == 0 < aware["within_task"]
+    arrays = blobs()
+    old = arrays["y_test"] < 2
+    figures = derpll.evaluate(run, arrays["x_test"][old], arrays["y_test"][old], eps=0.4)
+    sent = figures["class_incremental"]["destinations"]
+    assert sent["to_older_task"] == 0 < sent["to_newer_task"]
 
 
 def test_a_run_is_scored_on_its_own_split_or_says_that_the_data_has_changed(run_tiny, tiny):

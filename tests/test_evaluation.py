@@ -185,11 +185,9 @@ def exported(model):
     return torch.export.export(model, (example,), dynamic_shapes=[batch]).module()
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
     "dress",
     [
-        torch.jit.script,
         exported,
         nn.DataParallel,
         uncopyable,
@@ -199,7 +197,7 @@ def exported(model):
         lambda model: Wrapped(model, before=lambda x: x.mul_(2).div(2)),
         lambda model: Wrapped(model, after=lambda logits: SimpleNamespace(logits=logits)),
     ],
-    ids=["script", "export", "parallel", "lock", "double", "compile", "view", "inplace", "object"],
+    ids=["export", "parallel", "lock", "double", "compile", "view", "inplace", "object"],
 )
 def test_any_module_scores_as_the_network_within_it(dress, linear):
     weights, images = linear[0], linear[1][:64]

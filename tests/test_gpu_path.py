@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import PLAIN, RECIPE, TUNED, same_tensors
+from conftest import NATIVE, PLAIN, RECIPE, TUNED, same_tensors
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -46,7 +46,7 @@ class Operations(TorchDispatchMode):
 )
 def test_every_step_of_an_epoch_is_the_same_and_reads_nothing_back(changes, sample, trained):
     recipe = replace(RECIPE, epochs=1, selector="random", augment=AUGMENT)
-    learner = Learner(trained.model, trained.memory, replace(recipe, **changes), TUNED)
+    learner = Learner(trained.model, trained.memory, replace(recipe, **changes), NATIVE)
     task = sample.train.only(["Bag", "Sandal"]).take(torch.arange(140))
     with Operations() as seen:
         learner.learn(task, seen.listen)

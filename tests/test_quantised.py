@@ -13,14 +13,12 @@ from torch.nn import functional as F
 from derpll.attacks import PGD, Threat, cross_entropy
 from derpll.events import EpochEnded
 from derpll.learner import Learner
-from derpll.runtime import Runtime, derive_generator, quantised, seeded
+from derpll.runtime import derive_generator, quantised, seeded
 from derpll.runtime.quantised import Int8Convolution
 
 INT8 = replace(TUNED, attacks_in_int8=True)
 
-pytestmark = pytest.mark.skipif(
-    Runtime.select("cpu", attack_steps=2) != INT8, reason="needs a CPU with AVX-512 bf16"
-)
+pytestmark = pytest.mark.bf16
 
 
 @given(

@@ -78,12 +78,14 @@ def test_a_frozen_copy_follows_its_source_only_when_refreshed(runtime):
     assert not torch.equal(frozen(images), before)
 
 
+@pytest.mark.bf16
 def test_an_attack_in_bf16_is_as_strong_as_one_in_fp32(trained, unseen):
     plain, tuned = (derpll.evaluate(trained.model, *unseen, precision=p) for p in ("fp32", "bf16"))
     assert tuned.clean == plain.clean
     assert tuned.robust == pytest.approx(plain.robust, abs=0.005)
 
 
+@pytest.mark.bf16
 def test_training_in_bf16_follows_training_in_fp32(sample, trained, unseen):
     learner = Learner.create((1, 28, 28), trained.recipe, TUNED)
     for task in trained.model.tasks:

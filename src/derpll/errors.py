@@ -3,9 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from importlib import import_module
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 FAILED = 1
 """The exit status when a check that was asked for fails."""
@@ -44,7 +42,7 @@ def unknown(kind: str, name: str, known: Collection[str]) -> InputError:
     return InputError(message)
 
 
-def choose(kind: str, name: str, choices: Mapping[str, T]) -> T:
+def choose[T](kind: str, name: str, choices: Mapping[str, T]) -> T:
     if name not in choices:
         raise unknown(kind, name, choices)
     return choices[name]

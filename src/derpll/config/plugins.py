@@ -7,11 +7,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from derpll.errors import InputError, choose
-
-T = TypeVar("T")
 
 PLUGGABLE = ("method", "selector", "backbone")
 
@@ -43,7 +41,7 @@ class Plugin(str):
         return plugin
 
 
-def find(setting: str, name: str, built_in: Mapping[str, T]) -> T:
+def find[T](setting: str, name: str, built_in: Mapping[str, T]) -> T:
     return name.function if isinstance(name, Plugin) else choose(setting, name, built_in)  # type: ignore[return-value]
 
 

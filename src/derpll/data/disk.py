@@ -35,7 +35,7 @@ class DiskImages:
             self.file.readinto(image.data)  # type: ignore[attr-defined]
         return images
 
-    def take(self, rows: Tensor) -> "Self | Tensor":
+    def take(self, rows: Tensor) -> Self | Tensor:
         """Those images, in memory if they are few enough."""
         part = replace(self, records=self.records[rows])
         return part[:] if part.shape.numel() <= BYTES_IN_MEMORY else part

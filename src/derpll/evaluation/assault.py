@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -22,9 +22,9 @@ class Target(NamedTuple):
     labels: Tensor
     among: Sequence[int] | None
 
-    def halves(self) -> list["Target"]:
+    def halves(self) -> list[Self]:
         parts = zip(self.images.tensor_split(2), self.labels.tensor_split(2), strict=True)
-        return [Target(f"{self.name}.{n}", *part, self.among) for n, part in enumerate(parts)]
+        return [type(self)(f"{self.name}.{n}", *part, self.among) for n, part in enumerate(parts)]
 
 
 @dataclass(frozen=True)

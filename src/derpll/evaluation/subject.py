@@ -98,22 +98,15 @@ def _copied(model: nn.Module, device: torch.device) -> nn.Module:
 
 def _exact(model: nn.Module, device: torch.device) -> Network:
     """The model on fp32 copies of its tensors."""
-    if isinstance(model, torch.jit.ScriptModule):
-        # TorchScript cannot be lent other tensors.
-        call: Network = _copied(model, device)
-    else:
-        state = {
-            name: each.detach().to(
-                device, torch.float32 if each.is_floating_point() else None, copy=True
-            )
-            for name, each in (*model.named_parameters(), *model.named_buffers())
-        }
-
-        def call(images: Tensor) -> Tensor:
-            return torch.func.functional_call(model, state, images)
+    state = {
+        name: each.detach().to(
+            device, torch.float32 if each.is_floating_point() else None, copy=True
+        )
+        for name, each in (*model.named_parameters(), *model.named_buffers())
+    }
 
     def outputs(images: Tensor) -> Tensor:
-        output = call(images)
+        output = torch.func.functional_call(model, state, images)
         if not isinstance(getattr(output, "logits", output), Tensor):
             raise InputError(
                 f"The model returns a {type(output).__name__}. Wrap it so that it returns only "

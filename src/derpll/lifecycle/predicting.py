@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -90,8 +90,8 @@ def _answers(model: Classifier, entries: Iterable[Entry], skip: bool) -> Iterato
             else:
                 yield entry.place if isinstance(entry.picture, Path) else None, pixels
 
-    stream, size = readable(), images_per_pass(model.image_shape, runtime.device)
-    while batch := list(islice(stream, size)):
+    size = images_per_pass(model.image_shape, runtime.device)
+    for batch in batched(readable(), size):
         files, pictures = zip(*batch, strict=True)
         with runtime.isolated(), eval_mode(model), torch.no_grad():
             logits = model(runtime.pixels(torch.from_numpy(np.stack(pictures))))

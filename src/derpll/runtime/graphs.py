@@ -49,8 +49,7 @@ class Replayed:
 def compiled_trunks(*models: Any, **options: Any) -> Iterator[None]:
     """Not their heads, which change shape. Only for a while, as selectors differentiate twice."""
     # Otherwise, some kernels are chosen by timing them, and a seed does not repeat.
-    if not options and "deterministic" in torch._inductor.list_options():
-        options = {"options": {"deterministic": True}}
+    options = options or {"options": {"deterministic": True}}
     for model in models:
         model.trunk = torch.compile(model.trunk, dynamic=False, **options)
     try:

@@ -11,16 +11,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from itertools import batched
+from typing import Any, NamedTuple, Self
 
 import cloudpickle
 import torch
 from torch import Tensor
 from torch import distributed as dist
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 # Helpers wait through all that the first process does alone, such as decoding photos.
 _PATIENCE = timedelta(days=7)
@@ -38,7 +35,7 @@ class _Outcome(NamedTuple):
     error: BaseException | None
 
     @classmethod
-    def of(cls, work: Callable[..., Any], *arguments: Any) -> "_Outcome":
+    def of(cls, work: Callable[..., Any], *arguments: Any) -> Self:
         try:
             return cls(work(*arguments), None)
         except (Exception, SystemExit) as error:
@@ -53,7 +50,7 @@ class _Outcome(NamedTuple):
 _team = _Team()
 
 
-def as_one(work: Callable[[], Result]) -> Result:
+def as_one[Result](work: Callable[[], Result]) -> Result:
     """The first process does `work`, and every process returns or raises what it does."""
     if _team.is_led or not _join():
         return work()
@@ -75,14 +72,13 @@ def headcount() -> int:
     return dist.get_world_size() if _team.is_free else 1
 
 
-def spread(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def spread[Item, Result](work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map`, with an item for each process in turn."""
     if (count := headcount()) == 1:
         yield from map(work, items)
         return
     _order("keep", [work] * count)
-    waiting = iter(items)
-    while turn := list(islice(waiting, count)):
+    for turn in batched(items, count):
         with _occupied():
             _order("call", [turn[rank : rank + 1] for rank in range(count)])
             own = _Outcome.of(work, turn[0])
