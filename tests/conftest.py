@@ -83,6 +83,22 @@ def sample():
 
 
 @pytest.fixture(scope="session")
+def coarse_file(sample, tmp_path_factory):
+    """The sample at 14 x 14 pixels, for a quarter of the work."""
+    path, arrays = tmp_path_factory.mktemp("coarse") / "coarse.npz", {}
+    for name, split in (("train", sample.train), ("test", sample.test)):
+        arrays[f"x_{name}"] = nn.AvgPool2d(2)(split.images.float())[:, 0].byte().numpy()
+        arrays[f"y_{name}"] = np.array(split.classes)[split.labels]
+    np.savez(path, **arrays)
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def coarse(coarse_file):
+    return open_dataset(coarse_file)
+
+
+@pytest.fixture(scope="session")
 def trained(sample):
     """A learner that knows four kinds of clothing that are easily confused, in two tasks."""
     learner = Learner.create((1, 28, 28), replace(RECIPE, epochs=4, memory=30), PLAIN)

@@ -146,7 +146,8 @@ def test_the_wheel_alone_runs_the_bundled_sample(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     assert "Zalando" in (tmp_path / "site/derpll/data/sample/NOTICE").read_text()
-    script = "import derpll.cli as c; print(c.__file__); c.main(['run', '--epochs=1', '--eps=0'])"
+    flags = ["--epochs=1", "--eps=0", "--num-tasks=1", "--selector=random"]
+    script = f"import derpll.cli as c; print(c.__file__); c.main(['run', *{flags}])"
     # A pipe that cannot carry ε, as on Windows.
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "PYTHONIOENCODING": "ascii"}
     output = subprocess.check_output(

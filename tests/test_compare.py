@@ -120,13 +120,14 @@ def test_differences_are_paired_by_seed_and_change_one_setting(compare):
     ],
 )
 def test_a_shared_first_task_is_trained_once_and_changes_no_result(
-    axes, first_tasks, compare, run_tiny, tmp_path
+    axes, first_tasks, compare, run_tiny, tiny, tmp_path
 ):
-    summary = compare(seeds=1, epochs=1, **axes)
+    tiny |= {"epochs": 1, "attack": "pgd", "selector": "herding", "selection_rounds": 2}
+    summary = compare(seeds=1, **axes)
     trained = [read(summary, cell, "results")["epochs"][0]["task"] for cell in summary["cells"]]
     assert trained.count(1) == first_tasks
     for number, cell in enumerate(summary["cells"]):
-        run_tiny(out=tmp_path / str(number), epochs=1, **cell["settings"])
+        run_tiny(out=tmp_path / str(number), **cell["settings"])
         alone = json.loads((tmp_path / str(number) / "model.json").read_text())
         assert read(summary, cell, "model")["parts"] == alone["parts"]
 

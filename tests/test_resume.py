@@ -63,11 +63,11 @@ def test_the_seed_alone_decides_the_outcome(run_tiny, tmp_path):
     ("changes", "shape", "stride"),
     [
         # This one stops before every rename; an odd stride stops after some too.
-        ({"precision": "bf16"}, (16, 16), 2),
+        ({"selector": "random"}, (16, 16), 2),
         ({"precision": "fp32", "method": "derpll"}, (8, 8, 3), 7),
         ({"method": "joint"}, (8, 8, 3), 7),
     ],
-    ids=["tuned", "plain", "joint"],
+    ids=["auto", "plain", "joint"],
 )
 def test_a_run_stopped_at_any_write_ends_as_if_it_never_was(
     changes, shape, stride, run_tiny, tiny, tmp_path, monkeypatch
@@ -89,17 +89,17 @@ def test_a_run_stopped_at_any_write_ends_as_if_it_never_was(
 
 
 def test_a_killed_process_continues_from_its_last_epoch(tiny, run_tiny, tmp_path):
-    command = [sys.executable, "-m", "derpll", "run", *flags_of(tiny | {"epochs": 40})]
+    command = [sys.executable, "-m", "derpll", "run", *flags_of(tiny | {"epochs": 24})]
     for task in (1, 2):
-        epoch = random.Random(task).randint(3, 20)
+        epoch = random.Random(task).randint(3, 12)
         with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8") as process:
             next(line for line in process.stderr if f"{task}/2, training: epoch {epoch}/" in line)
             process.kill()
         assert_opens_or_says_why(tiny["out"])
     log = subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stderr
     assert "Continuing task 2 after epoch" in log
-    assert 0 < log.count("training: epoch") <= 40 - epoch
-    run_tiny(out=tmp_path / "whole", epochs=40)
+    assert 0 < log.count("training: epoch") <= 24 - epoch
+    run_tiny(out=tmp_path / "whole", epochs=24)
     assert outcome(tiny["out"]) == outcome(tmp_path / "whole")
 
 

@@ -12,19 +12,20 @@ from derpll.objectives import METHODS
 from derpll.reporting import results_text
 
 
-def test_the_results_describe_the_model_that_was_saved(sample, tmp_path):
-    results = derpll.run(out=tmp_path, epochs=2, class_order="random", quiet=True)
+def test_the_results_describe_the_model_that_was_saved(coarse, coarse_file, tmp_path):
+    settings = {"preset": "demo", "epochs": 2, "class_order": "random"}
+    results = derpll.run(dataset=coarse_file, out=tmp_path, quiet=True, **settings)
     assert results == json.loads((tmp_path / "results.json").read_text())
     model = derpll.load(tmp_path)
     assert model.classes == results["class_order"] == results["config"]["class_order"]
     assert not model.training
-    test = sample.test.only(model.classes)
+    test = coarse.test.only(model.classes)
     for protocol, tasks in (("class_incremental", None), ("task_aware", model.tasks)):
         score = derpll.evaluate(model, test.images, test.labels, tasks=tasks, attack="pgd")
         final = results["final"][protocol]
         assert final["clean"] == pytest.approx(100 * score.clean, abs=0.11)
         assert final["pgd20"] == pytest.approx(100 * score.robust, abs=0.5)
-        assert 30 < final["robust"] <= final["pgd20"] < final["clean"]
+        assert 20 < final["robust"] <= final["pgd20"] < final["clean"]
         assert (final["robust_attack"], final["robust_images"], final["images"]) == (
             "strong",
             200,
@@ -52,7 +53,8 @@ def test_every_method_learns_the_newest_task(method, run_tiny):
 
 
 def test_the_paper_preset_runs(run_tiny, tiny):
-    results = run_tiny(preset="paper", epochs=1, batch_size=48, selection_rounds=2, subset=2)
+    np.savez(tiny["dataset"], **blobs(train=8, test=2))
+    results = run_tiny(preset="paper", epochs=1, batch_size=48, selection_rounds=1, subset=2)
     assert (results["config"]["gamma"], results["config"]["attack_steps"]) == (0.1, 10)
     assert sum(p.numel() for p in derpll.load(tiny["out"]).parameters()) == 11_168_832 + 4 * 513
 

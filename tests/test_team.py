@@ -97,8 +97,11 @@ except derpll.InputError as error:
 """
 
 
-def test_every_process_gets_the_result_of_one_process_within_noise(tmp_path, monkeypatch):
-    settings = {"epochs": 3, "num_tasks": 1, "attack": "pgd", "device": "cpu"}
+def test_every_process_gets_the_result_of_one_process_within_noise(
+    coarse_file, tmp_path, monkeypatch
+):
+    settings = {"dataset": coarse_file, "preset": "demo", "epochs": 3, "num_tasks": 1}
+    settings |= {"attack": "pgd", "device": "cpu"}
     monkeypatch.setenv("SETTINGS", json.dumps(settings))
     (tmp_path / "script.py").write_text(SCRIPT)
     folder(tmp_path / "photos", ant=30, bee=30)
