@@ -13,7 +13,7 @@ from derpll.reporting import results_text
 
 
 def test_the_results_describe_the_model_that_was_saved(coarse, coarse_file, tmp_path):
-    settings = {"preset": "demo", "epochs": 2, "class_order": "random"}
+    settings = {"preset": "demo", "epochs": 3, "class_order": "random"}
     results = derpll.run(dataset=coarse_file, out=tmp_path, quiet=True, **settings)
     assert results == json.loads((tmp_path / "results.json").read_text())
     model = derpll.load(tmp_path)
@@ -25,7 +25,7 @@ def test_the_results_describe_the_model_that_was_saved(coarse, coarse_file, tmp_
         final = results["final"][protocol]
         assert final["clean"] == pytest.approx(100 * score.clean, abs=0.11)
         assert final["pgd20"] == pytest.approx(100 * score.robust, abs=0.5)
-        assert 20 < final["robust"] <= final["pgd20"] < final["clean"]
+        assert 30 < final["robust"] <= final["pgd20"] < final["clean"]
         assert (final["robust_attack"], final["robust_images"], final["images"]) == (
             "strong",
             200,
