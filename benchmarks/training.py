@@ -87,11 +87,11 @@ def compare(name: str, sides: list[str], rounds: int) -> bool:
     ours, peaks = found.pop("derpll"), []
     speed, peak = statistics.median(s for s, _ in ours), max(memory for _, memory in ours)
     print(f"{name}: derpll {speed:.1f} images/s, {peak:.2f} GB; {share_of_peak(work, speed)}")
-    is_met = True
+    is_met, in_fp32 = True, Runtime.select().dtype == torch.float32
     for side, theirs in found.items():
         ratios = [fast / slow for (fast, _), (slow, _) in zip(ours, theirs, strict=True)]
         ratio, tuned = statistics.median(ratios), side.startswith("tuned")
-        target = 1 if not Runtime.select().is_tuned else work.tuned_target if tuned else work.target
+        target = 1 if in_fp32 else work.tuned_target if tuned else work.target
         peaks.append(max(memory for _, memory in theirs))
         print(
             f"  {ratio:.2f}x {side} ({min(ratios):.2f} to {max(ratios):.2f}; target {target}x), "

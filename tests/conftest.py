@@ -23,6 +23,7 @@ settings.load_profile("seeded")
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 PLAIN = Runtime(torch.device("cpu"), torch.float32)
 TUNED = Runtime(torch.device("cpu"), torch.bfloat16)
+TUNED_32 = Runtime.select("cpu", "tuned32")
 # Emulated bf16 is twelve times slower, which only short tests can afford.
 NATIVE = Runtime.select("cpu")
 RECIPE = Recipe(epochs=2, batch_size=32, replay_size=8, memory=10, lr=0.05, augment=("crop",))

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from conftest import PLAIN, TUNED
+from conftest import PLAIN, TUNED, TUNED_32
 from torch import nn
 
 import derpll
@@ -99,16 +99,35 @@ def test_training_in_bf16_follows_training_in_fp32(sample, trained, unseen):
     ("has_bf16", "limit", "expected"),
     [
         (True, "ALL", "bf16"),
-        (False, "ALL", "fp32"),
-        (True, "AVX2", "fp32"),
+        (False, "ALL", "tuned32"),
+        (True, "AVX2", "tuned32"),
         (True, "AVX512_CORE_BF16", "bf16"),
     ],
 )
 def test_a_cpu_uses_bf16_only_with_the_instructions_for_it(has_bf16, limit, expected, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
     assert Runtime.select("cpu").precision == expected
+
+
+def test_other_processors_take_the_plain_path(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    assert Runtime.select("cpu") == PLAIN
+
+
+@pytest.mark.parametrize("backbone", ["small", "resnet18"])
+def test_tuning_fp32_changes_only_the_rounding(backbone):
+    model = used_model(BACKBONES[backbone])
+    images, found = torch.rand(4, 3, 16, 16, generator=derive_generator(2)), []
+    for runtime in (PLAIN, TUNED_32):
+        points = runtime.pixels(images).requires_grad_()
+        logits = runtime.freeze(model)(points)
+        found.append((logits, *torch.autograd.grad(logits[:, 0].sum(), points)))
+    for plain, tuned in zip(*found, strict=True):
+        assert (tuned - plain).norm() < 1e-3 * plain.norm()
 
 
 @pytest.mark.parametrize(

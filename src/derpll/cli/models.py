@@ -77,7 +77,7 @@ def evaluate(
         str | None, Parameter(metavar="DIR", help="Where a run's data set is, if it has moved.")
     ] = None,
     precision: Annotated[
-        str, Parameter(metavar="NAME", help="auto, bf16, fp16 or fp32, for the attack's search.")
+        str, Parameter(metavar="NAME", help="auto, bf16, fp16, tuned32 or fp32, for the search.")
     ] = "auto",
     skip_unreadable: SkipUnreadable = False,
     backbone: Backbone = None,

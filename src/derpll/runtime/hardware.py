@@ -19,19 +19,20 @@ from derpll.runtime.folding import foldable_pairs
 from derpll.runtime.frozen import FrozenCopy, precision
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_PRECISIONS = {"auto": None, "int8": torch.bfloat16, **_DTYPES}
+_PRECISIONS = {"auto": None, "int8": torch.bfloat16, "tuned32": torch.float32, **_DTYPES}
 
 
 @dataclass(frozen=True)
 class Runtime:
     """In 16 bits, the tuned path: mixed precision, channels-last, and folded copies for attacks.
 
-    In fp32, the plain path, which does none of that.
+    In fp32, the plain path, which does none of that, unless it `tunes_fp32`.
     """
 
     device: torch.device
     dtype: torch.dtype
     attacks_in_int8: bool = False
+    tunes_fp32: bool = False
 
     @classmethod
     def select(cls, device: str = "auto", precision: str = "auto", attack_steps: int = 1) -> Self:
@@ -41,21 +42,23 @@ class Runtime:
         has_int8 = found.type == "cpu" and _fastest_dtype(found) == torch.bfloat16
         if precision == "int8" and not has_int8:
             raise InputError("int8 needs a CPU with AVX-512 bf16. Use --precision auto.")
+        if precision == "tuned32" or (precision == "auto" and _gains_in_fp32(found)):
+            return cls(found, dtype, tunes_fp32=True)
         is_chosen = precision == "auto" and has_int8 and attack_steps > 1
         return cls(found, dtype, is_chosen or precision == "int8")
 
     @property
     def precision(self) -> str:
         name = next(name for name, dtype in _DTYPES.items() if dtype == self.dtype)
-        return "int8" if self.attacks_in_int8 else name
+        return "int8" if self.attacks_in_int8 else "tuned32" if self.tunes_fp32 else name
 
     @property
     def is_tuned(self) -> bool:
-        return self.dtype != torch.float32
+        return self.dtype != torch.float32 or self.tunes_fp32
 
     @property
     def has_graphs(self) -> bool:
-        return self.is_tuned and self.device.type == "cuda"
+        return self.dtype != torch.float32 and self.device.type == "cuda"
 
     @property
     def layout(self) -> torch.memory_format:
@@ -153,6 +156,12 @@ def _find_device(name: str) -> torch.device:
     if colon and team.headcount() > 1:
         raise InputError(f"Under torchrun each process takes its own GPU. Use --device {kind}.")
     return torch.device(kind, int(index)) if colon else torch.device(kind)
+
+
+def _gains_in_fp32(device: torch.device) -> bool:
+    """An x86 CPU without bf16, whose convolutions still prefer channels-last."""
+    is_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return is_x86 and _fastest_dtype(device) == torch.float32
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:
