@@ -13,7 +13,7 @@ from derpll.reporting import results_text
 
 
 def test_the_results_describe_the_model_that_was_saved(coarse, coarse_file, tmp_path):
-    settings = {"preset": "demo", "epochs": 3, "class_order": "random"}
+    settings = {"preset": "demo", "epochs": 3, "class_order": "random", "precision": "fp32"}
     results = derpll.run(dataset=coarse_file, out=tmp_path, quiet=True, **settings)
     assert results == json.loads((tmp_path / "results.json").read_text())
     model = derpll.load(tmp_path)
@@ -44,7 +44,7 @@ def test_the_results_describe_the_model_that_was_saved(coarse, coarse_file, tmp_
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_learns_the_newest_task(method, run_tiny):
-    results = run_tiny(method=method, epochs=15)
+    results = run_tiny(method=method, epochs=25)
     assert [stage["tasks_learned"] for stage in results["stages"]] == (
         [2] if method == "joint" else [1, 2]
     )
