@@ -69,7 +69,7 @@ def share_of_peak(work: Work, speed: float) -> str:
     with FlopCounterMode(display=False) as counter:
         model.trunk(torch.zeros(1, *shape))
     reached = counter.get_total_flops() * (2 * ATTACK_STEPS + 3) * speed
-    side, in_int8 = 8192 if runtime.device.type == "cuda" else 2048, runtime.attacks_in_int8
+    side, in_int8 = 8192 if runtime.device.type == "cuda" else 2048, runtime.precision == "int8"
     matrix = torch.randn(side, side).to(runtime.device, torch.int8 if in_int8 else runtime.dtype)
     product = "torch._int_mm(m, m)" if in_int8 else "m @ m"
     timer = Timer(product, globals={"m": matrix}, num_threads=torch.get_num_threads())

@@ -21,8 +21,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
-PLAIN = Runtime(torch.device("cpu"), torch.float32)
-TUNED = Runtime(torch.device("cpu"), torch.bfloat16)
+PLAIN = Runtime(torch.device("cpu"))
+TUNED = Runtime(torch.device("cpu"), "bf16")
 TUNED_32 = Runtime.select("cpu", "tuned32")
 # Emulated bf16 is twelve times slower, which only short tests can afford.
 NATIVE = Runtime.select("cpu")

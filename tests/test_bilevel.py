@@ -36,7 +36,7 @@ def toy(size=12, seed=0, **settings):
         model.head_weight.normal_()
         labels = torch.arange(size) % 2
         images = 0.7 * torch.rand(size, 1, 3, 3) + 0.3 * labels.view(-1, 1, 1, 1)
-    runtime, recipe = Double(PLAIN.device, PLAIN.dtype), replace(RECIPE, **settings)
+    runtime, recipe = Double(PLAIN.device), replace(RECIPE, **settings)
     return Pool(images, labels, model.double(), runtime, derive_generator(seed), recipe, before)
 
 

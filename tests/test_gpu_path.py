@@ -17,7 +17,7 @@ from derpll.objectives import METHODS
 from derpll.runtime import Runtime
 from derpll.runtime.graphs import compiled_trunks
 
-HALF = Runtime(torch.device("cpu"), torch.float16)
+HALF = Runtime(torch.device("cpu"), "fp16")
 AUGMENT = ("crop", "flip", "paste")
 
 

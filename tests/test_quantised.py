@@ -16,7 +16,7 @@ from derpll.learner import Learner
 from derpll.runtime import derive_generator, quantised, seeded
 from derpll.runtime.quantised import Int8Convolution
 
-INT8 = replace(TUNED, attacks_in_int8=True)
+INT8 = replace(TUNED, precision="int8")
 
 pytestmark = pytest.mark.bf16
 

@@ -41,7 +41,7 @@ class Subject:
     def of(cls, model: nn.Module, runtime: Runtime, images: Images) -> Self:
         """For a model in eval mode, which is left as it is. `images` are some that it takes."""
         model = model.module if isinstance(model, nn.DataParallel) else model
-        plain = Runtime(runtime.device, torch.float32)
+        plain = Runtime(runtime.device)
         probe, outputs = plain.pixels(images[:_PROBED_IMAGES]), _exact(model, runtime.device)
         try:
             with torch.no_grad():

@@ -146,7 +146,7 @@ def _galleries(
         return []
     galleries = [memory_gallery(memory.images, memory.labels, classes, whose)]
     threat = Threat(results["config"]["eps"], results["config"].get("norm", "linf"))
-    with Runtime(torch.device("cpu"), torch.float32).isolated():
+    with Runtime(torch.device("cpu")).isolated():
         try:
             twins = _twins(directory.open_model(backbone), memory, threat)
         except BackboneNeeded:

@@ -81,7 +81,7 @@ def _entries(items: Any) -> Iterator[Entry]:
 
 
 def _answers(model: Classifier, entries: Iterable[Entry], skip: bool) -> Iterator[dict[str, Any]]:
-    runtime, faults = Runtime(model.head_weight.device, torch.float32), []
+    runtime, faults = Runtime(model.head_weight.device), []
 
     def readable() -> Iterator[tuple[str | None, Any]]:
         for entry, pixels in decoded(entries, model.image_shape):

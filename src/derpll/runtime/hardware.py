@@ -12,49 +12,53 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from derpll.errors import InputError, choose, unknown
+from derpll.errors import InputError, unknown
 from derpll.runtime import team
 from derpll.runtime.allocator import reusing_memory
 from derpll.runtime.folding import foldable_pairs
 from derpll.runtime.frozen import FrozenCopy, precision
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_PRECISIONS = {"auto": None, "int8": torch.bfloat16, "tuned32": torch.float32, **_DTYPES}
+# What each path trains in. int8 is only for the attack within a step.
+_DTYPES = {
+    "int8": torch.bfloat16,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "tuned32": torch.float32,
+    "fp32": torch.float32,
+}
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """In 16 bits, the tuned path: mixed precision, channels-last, and folded copies for attacks.
-
-    In fp32, the plain path, which does none of that, unless it `tunes_fp32`.
-    """
+    """`fp32` is the plain path. The others are tuned: channels-last, with folded copies."""
 
     device: torch.device
-    dtype: torch.dtype
-    attacks_in_int8: bool = False
-    tunes_fp32: bool = False
+    precision: str = "fp32"
 
     @classmethod
     def select(cls, device: str = "auto", precision: str = "auto", attack_steps: int = 1) -> Self:
         """A single step of attack in training would not repay quantising the weights."""
         found = _find_device(device)
-        dtype = choose("precision", precision, _PRECISIONS) or _fastest_dtype(found)
-        has_int8 = found.type == "cpu" and _fastest_dtype(found) == torch.bfloat16
+        native = _native_precision(found)
+        has_int8 = found.type == "cpu" and native == "bf16"
+        if precision == "auto":
+            return cls(found, "int8" if has_int8 and attack_steps > 1 else native)
+        if precision not in _DTYPES:
+            raise unknown("precision", precision, ["auto", *_DTYPES])
         if precision == "int8" and not has_int8:
             raise InputError("int8 needs a CPU with AVX-512 bf16. Use --precision auto.")
-        if precision == "tuned32" or (precision == "auto" and _gains_in_fp32(found)):
-            return cls(found, dtype, tunes_fp32=True)
-        is_chosen = precision == "auto" and has_int8 and attack_steps > 1
-        return cls(found, dtype, is_chosen or precision == "int8")
+        return cls(found, precision)
 
     @property
-    def precision(self) -> str:
-        name = next(name for name, dtype in _DTYPES.items() if dtype == self.dtype)
-        return "int8" if self.attacks_in_int8 else "tuned32" if self.tunes_fp32 else name
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
 
     @property
     def is_tuned(self) -> bool:
-        return self.dtype != torch.float32 or self.tunes_fp32
+        return self.precision != "fp32"
+
+    def without_int8(self) -> Self:
+        return replace(self, precision="bf16") if self.precision == "int8" else self
 
     @property
     def has_graphs(self) -> bool:
@@ -80,12 +84,12 @@ class Runtime:
         A user's network may call `view` on a feature map, which channels-last does not allow, or
         read the weights of a convolution, which int8 does not.
         """
-        for runtime in dict.fromkeys((self, replace(self, attacks_in_int8=False))):
+        for runtime in dict.fromkeys((self, self.without_int8())):
             with suppress(RuntimeError, AttributeError):
                 frozen = runtime.freeze(deepcopy(model).to(self.device), for_training=True)
                 frozen(self.pixels(torch.zeros(2, *image_shape)))
                 return runtime
-        return type(self)(self.device, torch.float32)
+        return type(self)(self.device)
 
     def place(self, model: nn.Module) -> None:
         model.to(self.device, memory_format=self.layout)  # type: ignore[call-overload]
@@ -103,7 +107,7 @@ class Runtime:
         """Of a model that knows its `image_shape`. Only an attack in training may use int8."""
         blank = torch.zeros(1, *model.image_shape, device=self.device)
         pairs = foldable_pairs(model, blank) if self.is_tuned else []
-        in_int8 = for_training and self.attacks_in_int8
+        in_int8 = for_training and self.precision == "int8"
         return FrozenCopy(model, self.dtype, self.layout, pairs, in_int8=in_int8)
 
     def stepping(self) -> AbstractContextManager[object]:
@@ -158,21 +162,24 @@ def _find_device(name: str) -> torch.device:
     return torch.device(kind, int(index)) if colon else torch.device(kind)
 
 
-def _gains_in_fp32(device: torch.device) -> bool:
-    """An x86 CPU without bf16, whose convolutions still prefer channels-last."""
-    is_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return is_x86 and _fastest_dtype(device) == torch.float32
-
-
-def _fastest_dtype(device: torch.device) -> torch.dtype:
-    """One that the hardware multiplies natively. Emulated, 16 bits are slower than 32."""
+def _native_precision(device: torch.device) -> str:
+    """The fastest that the hardware multiplies natively. Emulated, 16 bits are slower than 32."""
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
-        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
-    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return torch.float32
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    if device.type != "cpu":
+        return "fp32"
+    if _has_bf16():
+        return "bf16"
+    # Convolutions on x86 prefer channels-last in fp32 too.
+    return "tuned32" if torch.backends.cpu.get_cpu_capability().startswith("AVX") else "fp32"
+
+
+def _has_bf16() -> bool:
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
     allowed = not limit.startswith(("SSE", "AVX")) or any(
         name in limit for name in ("BF16", "FP16", "AMX", "AVX10")
     )
-    return torch.bfloat16 if allowed and torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return (
+        allowed and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    )

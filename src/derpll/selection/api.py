@@ -53,7 +53,7 @@ def select(
     except InputError:
         raise InputError(f"per_class cannot be {per_class!r}: give a count of 1 or more.") from None
     recipe = resolve({"preset": "quick", "selector": selector, "memory": quota, **options})
-    runtime = Runtime(next(model.parameters(), torch.empty(0)).device, torch.float32)
+    runtime = Runtime(next(model.parameters(), torch.empty(0)).device)
     with runtime.isolated():
         images = checked_images(images, model).cpu()
         adopted = adopt(model, runtime.pixels(images[:2]).cpu())

@@ -1,6 +1,5 @@
 """Checks that the attack in training still does its job."""
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -36,10 +35,10 @@ def as_strong_as_plain(
     model: nn.Module, pgd: PGD, runtime: Runtime, images: Tensor, labels: Tensor
 ) -> Runtime:
     """`runtime`, but without int8 if an attack in int8 raises the loss less than one in fp32."""
-    if not runtime.attacks_in_int8:
+    if runtime.precision != "int8":
         return runtime
     images, labels = images[:_COMPARED_IMAGES], labels[:_COMPARED_IMAGES]
-    plain = Runtime(runtime.device, torch.float32).freeze(model)
+    plain = Runtime(runtime.device).freeze(model)
     attack = PGD.with_steps(pgd.threat, min(pgd.steps, _COMPARED_STEPS))
     clean = F.cross_entropy(plain(images), labels)
     fast, exact = (
@@ -49,4 +48,4 @@ def as_strong_as_plain(
         for f in (runtime.freeze(model, for_training=True), plain)
     )
     is_weaker = exact > clean and not fast - clean >= _LEAST_STRENGTH * (exact - clean)
-    return Runtime(runtime.device, runtime.dtype) if is_weaker else runtime
+    return runtime.without_int8() if is_weaker else runtime
