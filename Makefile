@@ -1,5 +1,7 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
+# The tests import a small part of what they install, so Python compiles and caches it as it goes.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run demo test benchmark
 
@@ -32,6 +34,6 @@ $(BIN)/python:
 
 # torchattacks, the peer in tests and benchmarks, pins an old `requests` that it does not need here.
 .venv/tools: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable '.[dev]'
+	$(BIN)/python -m pip install --no-compile --editable '.[dev]'
 	$(BIN)/python -m pip install --no-deps torchattacks==3.5.1
 	touch $@ .venv/product

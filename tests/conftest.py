@@ -1,6 +1,7 @@
 import shutil
 import zlib
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import derpll
 from derpll.config import Recipe
 from derpll.data import open_dataset
 from derpll.learner import Learner
+from derpll.models.backbones import BACKBONES, small
 from derpll.runtime import Runtime, derive_generator
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -76,6 +78,12 @@ def tiny(tmp_path):
 @pytest.fixture
 def run_tiny(tiny):
     return lambda **changes: derpll.run(quiet=True, **tiny | changes)
+
+
+@pytest.fixture
+def slim(monkeypatch):
+    """A third of the layers, for tests of bookkeeping that make many runs in this process."""
+    monkeypatch.setitem(BACKBONES, "small", partial(small, widths=[16]))
 
 
 @pytest.fixture(scope="session")

@@ -119,6 +119,7 @@ def test_differences_are_paired_by_seed_and_change_one_setting(compare):
         ({"lr": [0.01, 0.05], "augment": [["none"], ["paste"], ["crop"]]}, 4),
     ],
 )
+@pytest.mark.usefixtures("slim")
 def test_a_shared_first_task_is_trained_once_and_changes_no_result(
     axes, first_tasks, compare, run_tiny, tiny, tmp_path
 ):
@@ -132,6 +133,7 @@ def test_a_shared_first_task_is_trained_once_and_changes_no_result(
         assert read(summary, cell, "model")["parts"] == alone["parts"]
 
 
+@pytest.mark.usefixtures("slim")
 def test_a_larger_grid_runs_only_its_new_cells(compare, monkeypatch):
     first = compare(seeds=1, memory=[2, 3])
     learned, learn = [], Learner.learn
@@ -190,6 +192,7 @@ def test_a_repeated_list_flag_is_an_axis(tiny, capsys):
     assert json.loads(capsys.readouterr().out)["axes"] == {"augment": [["crop", "flip"], ["none"]]}
 
 
+@pytest.mark.usefixtures("slim")
 def test_the_papers_experiments_share_their_cells(tiny):
     settings = tiny | {"epochs": 1, "seeds": 1, "selection_rounds": 2, "quiet": True}
     table = derpll.reproduce("table1", **settings)

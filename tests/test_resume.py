@@ -69,6 +69,7 @@ def test_the_seed_alone_decides_the_outcome(run_tiny, tmp_path):
     ],
     ids=["auto", "plain", "joint"],
 )
+@pytest.mark.usefixtures("slim")
 def test_a_run_stopped_at_any_write_ends_as_if_it_never_was(
     changes, shape, stride, run_tiny, tiny, tmp_path, monkeypatch
 ):
