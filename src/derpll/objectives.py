@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from derpll.attacks import PGD, cross_entropy
+from derpll.config import Recipe
 from derpll.config.plugins import Plugin
 from derpll.errors import choose
 
@@ -202,3 +203,7 @@ def find_method(name: str) -> Method:
     if isinstance(name, Plugin):
         return replace(METHODS["calibrated"], objective=name.function)
     return choose("method", name, METHODS)
+
+
+def gamma_of(recipe: Recipe) -> float:
+    return find_method(recipe.method).gamma if recipe.gamma is None else recipe.gamma

@@ -11,7 +11,7 @@ from derpll.data import ClassName, Dataset, ImageSet
 from derpll.data.splits import hold_out
 from derpll.errors import InputError, unknown
 from derpll.memory import Allowance, require_room
-from derpll.objectives import find_method
+from derpll.objectives import find_method, gamma_of
 from derpll.runtime import derive_generator
 from derpll.training import augmentations, replay_size
 
@@ -55,7 +55,7 @@ def plan(settings: Settings, dataset: Dataset) -> tuple[Settings, Stream]:
         replay_size=replay_size(settings, allowance, train),
         subset="all" if settings.attack == "pgd" else settings.subset,
         augment=augmentations(settings, settings.dataset, dataset.mirrorable),
-        gamma=find_method(settings.method).gamma if settings.gamma is None else settings.gamma,
+        gamma=gamma_of(settings),
     )
     return settled, Stream(tasks, train, scored)
 

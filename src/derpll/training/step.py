@@ -12,7 +12,7 @@ from derpll.attacks import PGD
 from derpll.config import Recipe
 from derpll.errors import InputError
 from derpll.models import BACKBONES
-from derpll.objectives import METHODS, Batch, Losses, Student, find_method
+from derpll.objectives import METHODS, Batch, Losses, Student, find_method, gamma_of
 from derpll.runtime import FrozenCopy, Runtime, derive_generator, seeded, team
 from derpll.runtime.graphs import Replayed, Tensors, compiled_trunks
 
@@ -123,6 +123,6 @@ def _total(losses: Losses, recipe: Recipe) -> Tensor:
             f"The objective {recipe.method} must return a dictionary of scalar tensors, such as "
             "{'label': loss.mean()}."
         )
-    gamma = find_method(recipe.method).gamma if recipe.gamma is None else recipe.gamma
+    gamma = gamma_of(recipe)
     terms = [gamma * loss if name == "distillation" else loss for name, loss in losses.items()]
     return torch.stack(terms).sum()
