@@ -157,6 +157,17 @@ def test_the_gate_keeps_the_model_and_says_who_took_what(model, tmp_path, capsys
     assert (stop.value.code, "was accepted earlier" in capsys.readouterr().err) == (1, True)
 
 
+def test_an_update_says_when_it_cannot_continue_the_last(model, tmp_path, capsys):
+    root = folder(tmp_path / "may", start=100, ant=60)
+    (root / "ant").rename(root / "emmet")
+    command = ["learn", str(model), str(root), "--lr=0.02"]
+    with pytest.raises(SystemExit):
+        main([*command, "--epochs=8", "--max-drop=5"])
+    assert "afresh" not in capsys.readouterr().err
+    main([*command, "--epochs=1"])
+    assert "this one starts afresh" in capsys.readouterr().err
+
+
 def test_the_paired_interval_is_agresti_and_mins():
     # Their example: 1,600 people, of whom 150 changed one way and 86 the other.
     before = torch.tensor([True] * (794 + 150) + [False] * (86 + 570))

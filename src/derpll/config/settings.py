@@ -130,7 +130,7 @@ class Recipe(MemoryLimits, Selection):
 class Machine:
     device: str = _setting("auto", "NAME", "auto, cpu, cuda, cuda:N or mps.")
     precision: str = _setting(
-        "auto", "NAME", "auto; int8, bf16, fp16 or tuned32 (the tuned paths); or fp32 (plain)."
+        "auto", "NAME", "auto; int8, bf16, fp16 or tuned32 (fp32, made faster); or plain fp32."
     )
 
 

@@ -34,7 +34,8 @@ def checkpoints(
     directory = history.directory
     digest = hashlib.sha256(_text(recipe_fields(learner.recipe)))
     weights = weights_digest(learner.model.state_dict())
-    digest.update(repr((lesson, history.limits, learner.runtime, weights)).encode())
+    path = str(learner.runtime.device), learner.runtime.precision
+    digest.update(repr((lesson, history.limits, path, weights)).encode())
     key = digest.hexdigest()[:16]
     keep = paced(lambda epoch: directory.save_checkpoint(key, epoch.checkpoint))
 
@@ -51,6 +52,9 @@ def checkpoints(
         return save, None
     if checkpoint:
         listen(Notice(f"Continuing after epoch {checkpoint.epochs_done}."))
+    elif directory.checkpoint.exists():
+        other = "other images, settings, device or precision"
+        listen(Notice(f"The unfinished update had {other}: this one starts afresh."))
     return save, checkpoint
 
 

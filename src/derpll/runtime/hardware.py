@@ -46,7 +46,7 @@ class Runtime:
         if precision not in _DTYPES:
             raise unknown("precision", precision, ["auto", *_DTYPES])
         if precision == "int8" and not has_int8:
-            raise InputError("int8 needs a CPU with AVX-512 bf16. Use --precision auto.")
+            raise InputError("int8 needs a CPU with AVX-512 bf16. Set precision to auto.")
         return cls(found, precision)
 
     @property
