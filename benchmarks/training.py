@@ -63,7 +63,10 @@ def measure(side: str, work: Work) -> tuple[float, float]:
 
 
 def share_of_peak(work: Work, speed: float) -> str:
-    """An attack step is two passes' worth of multiplications, and the training step three."""
+    """An attack step is two passes' worth of multiplications, and the training step three.
+
+    They are counted for direct convolutions, so Winograd's may pass 100%.
+    """
     runtime, shape = Runtime.select(attack_steps=ATTACK_STEPS), (3, work.size, work.size)
     model = build(work.backbone, shape)
     with FlopCounterMode(display=False) as counter:

@@ -1,6 +1,7 @@
 """A copy of a model that only answers and passes gradients to its input."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from itertools import chain
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from derpll.runtime.folding import Pair, fold
 from derpll.runtime.quantised import Int8Convolution
+from derpll.runtime.winograd import Winograd
 
 
 class FrozenCopy:
@@ -28,7 +30,8 @@ class FrozenCopy:
         *,
         in_int8: bool = False,
     ) -> None:
-        self._dtype, self._has_narrow_range = dtype, in_int8 or dtype == torch.float16
+        self._dtype, self._layout = dtype, layout
+        self._has_narrow_range = in_int8 or dtype == torch.float16
         self.module = deepcopy(source).eval().requires_grad_(False)
         self.module.to(memory_format=layout)
         self._folds: list[tuple[nn.Conv2d, nn.Conv2d, nn.BatchNorm2d]] = []
@@ -65,7 +68,7 @@ class FrozenCopy:
     def __call__(self, images: Tensor) -> Tensor:
         rescales = self._has_narrow_range and images.requires_grad and torch.is_grad_enabled()
         images = images.view_as(images) if rescales else images
-        with precision(images.device, self._dtype):
+        with arithmetic(images.device, self._dtype, self._layout):
             logits = logits_of(self.module(images))
         if rescales:
             _pass_back_at_unit_scale(logits, images)
@@ -75,6 +78,16 @@ class FrozenCopy:
 def logits_of(output: Any) -> Tensor:
     """In fp32. Hugging Face's classifiers return them as an attribute."""
     return getattr(output, "logits", output).float()
+
+
+@contextmanager
+def arithmetic(
+    device: torch.device, dtype: torch.dtype, layout: torch.memory_format
+) -> Iterator[None]:
+    """For a pass through a network. A tuned path that has no 16 bits multiplies less instead."""
+    is_tuned32 = (device.type, dtype, layout) == ("cpu", torch.float32, torch.channels_last)
+    with precision(device, dtype), Winograd() if is_tuned32 else nullcontext():
+        yield
 
 
 def precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:

@@ -16,7 +16,7 @@ from derpll.errors import InputError, unknown
 from derpll.runtime import team
 from derpll.runtime.allocator import reusing_memory
 from derpll.runtime.folding import foldable_pairs
-from derpll.runtime.frozen import FrozenCopy, precision
+from derpll.runtime.frozen import FrozenCopy, arithmetic, precision
 
 # What each path trains in. int8 is only for the attack within a step.
 _DTYPES = {
@@ -100,7 +100,7 @@ class Runtime:
         return placed.div_(255) if images.dtype == torch.uint8 else placed
 
     def forward(self, model: nn.Module, images: Tensor) -> Tensor:
-        with precision(self.device, self.dtype):
+        with arithmetic(self.device, self.dtype, self.layout):
             return model(images).float()
 
     def freeze(self, model: Any, *, for_training: bool = False) -> FrozenCopy:
