@@ -40,6 +40,18 @@ class Awkward(nn.Module):
         return self.dropout(self.linear(self.fixed(images).view(len(images), -1))).relu()
 
 
+class Hoarding(nn.Module):
+    """It keeps a tensor that has a gradient's history, as the older `weight_norm` does."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.conv = nn.Conv2d(channels, 4, 3)
+
+    def forward(self, images):
+        self.last = self.conv(images)
+        return self.last
+
+
 def test_the_examples_learn_from_the_command_and_from_python_alike(tiny, run_tiny, tmp_path):
     command = [Path(sysconfig.get_path("scripts"), "derpll"), "run", "--json"]
     flags = flags_of(tiny | EXAMPLES | {"epochs": 15})
@@ -105,6 +117,8 @@ def test_no_file_makes_derpll_import_anything(run_tiny, tiny, tmp_path, monkeypa
         ({"selector": "examples.own_selector:typo"}, "no attribute 'typo'"),
         ({"method": "math:pi"}, "not a function"),
         ({"backbone": nn.Conv2d(3, 3, 3)}, "already built"),
+        ({"backbone": Awkward, "precision": "tuned32"}, "fails in tuned32.*precision to auto"),
+        ({"backbone": Hoarding}, "deepcopy fails"),
         ({"backbone": lambda channels: None}, "must return an nn.Module"),
         ({"method": lambda batch, student, teacher: student(batch.images).sum()}, "dictionary"),
         ({"selector": lambda pool, quota: torch.arange(quota)}, "each_class"),

@@ -61,8 +61,8 @@ def choose_runtime(settings: Settings, stream: Stream, recorded: dict[str, Any])
     )
     runtime = Runtime.select(device, precision, settings.attack_steps)
     shape = stream.train.image_shape
-    if precision == "auto" and settings.backbone not in BACKBONES:
-        return runtime.suited_to(Learner.create(shape, settings, runtime).model, shape)
+    if settings.backbone not in BACKBONES:
+        return runtime.suited_to(Learner.create(shape, settings, runtime).model, shape, precision)
     return runtime
 
 

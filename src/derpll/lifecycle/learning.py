@@ -85,8 +85,8 @@ def _learn(
             history.model(settings.backbone) if history else first_model(settings, listing, runtime)
         )
         history = history or first_history(stored, model, settings)
-        if settings.precision == "auto" and settings.backbone not in BACKBONES:
-            runtime = runtime.suited_to(model, model.image_shape)
+        if settings.backbone not in BACKBONES:
+            runtime = runtime.suited_to(model, model.image_shape, settings.precision)
         learner = Learner(model, history.memory, settings, runtime)
         return _update(history, learner, settings, listing, given, listen)
 

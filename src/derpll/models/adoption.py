@@ -20,7 +20,7 @@ from derpll.models.classifier import Classifier
 @torch.no_grad()
 def adopt(model: nn.Module, images: Tensor) -> Classifier:
     """A copy on the CPU, in eval mode, whose head is the last linear layer that `images` pass."""
-    copy = deepcopy(model).cpu().float().eval().requires_grad_(False)
+    copy = copy_of(model).cpu().float().eval().requires_grad_(False)
     if isinstance(copy, Classifier):
         return copy
     called: list[str] = []
@@ -48,6 +48,17 @@ def adopt(model: nn.Module, images: Tensor) -> Classifier:
         "The model's output must be the logits of its last nn.Linear layer, whose input serves "
         "as features. Take off any softmax or wrapper after that layer."
     )
+
+
+def copy_of(network: nn.Module) -> nn.Module:
+    try:
+        return deepcopy(network)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(
+            "Training needs copies of the backbone, and deepcopy fails on it: "
+            f"{textwrap.shorten(str(error), 150)} Take out what cannot be copied. For weight_norm, "
+            "use the one in torch.nn.utils.parametrizations."
+        ) from error
 
 
 def call_for_classifier(function: Callable[..., Any], channels: int) -> nn.Module:

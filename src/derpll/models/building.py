@@ -10,7 +10,7 @@ from torch import nn
 from derpll.config import TIMM
 from derpll.config.plugins import Plugin, find
 from derpll.errors import InputError, import_extra, unknown
-from derpll.models.adoption import adopt, call_for_classifier, trying_size
+from derpll.models.adoption import adopt, call_for_classifier, copy_of, trying_size
 from derpll.models.backbones import BACKBONES
 from derpll.models.classifier import Classifier
 
@@ -41,7 +41,12 @@ def build(
     if not isinstance(network, nn.Module):
         raise InputError(f"The backbone {name} must return an nn.Module.")
     if not is_adopted:
-        return Classifier(network, image_shape)
+        model = Classifier(network, image_shape)
+        if isinstance(name, Plugin):
+            # What a pass with gradients leaves in a network may stop the copy after an epoch.
+            model.trunk(torch.zeros(1, *image_shape))
+            copy_of(model)
+        return model
     model = adopt(network, torch.rand(2, *image_shape))
     model.drop_classes()
     return model.requires_grad_()

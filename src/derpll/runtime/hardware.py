@@ -4,7 +4,7 @@ import math
 import os
 import platform
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -78,18 +78,25 @@ class Runtime:
             "processes": team.headcount(),
         }
 
-    def suited_to(self, model: nn.Module, image_shape: Sequence[int]) -> Self:
-        """This runtime, or the fastest below it that the model can take.
+    def suited_to(self, model: nn.Module, image_shape: Sequence[int], asked: str) -> Self:
+        """This runtime, or if `auto` was asked for, the fastest below it that the model can take.
 
         A user's network may call `view` on a feature map, which channels-last does not allow, or
         read the weights of a convolution, which int8 does not.
         """
-        for runtime in dict.fromkeys((self, self.without_int8())):
-            with suppress(RuntimeError, AttributeError):
-                frozen = runtime.freeze(deepcopy(model).to(self.device), for_training=True)
-                frozen(self.pixels(torch.zeros(2, *image_shape)))
-                return runtime
-        return type(self)(self.device)
+        if not self.is_tuned:
+            return self
+        try:
+            frozen = self.freeze(deepcopy(model).to(self.device), for_training=True)
+            frozen(self.pixels(torch.zeros(2, *image_shape)))
+        except (RuntimeError, AttributeError) as error:
+            if asked != "auto":
+                raise InputError(
+                    f"The backbone fails in {self.precision}: {error} Set precision to auto."
+                ) from error
+            slower = replace(self, precision="bf16" if self.precision == "int8" else "fp32")
+            return slower.suited_to(model, image_shape, asked)
+        return self
 
     def place(self, model: nn.Module) -> None:
         model.to(self.device, memory_format=self.layout)  # type: ignore[call-overload]

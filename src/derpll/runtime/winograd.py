@@ -18,6 +18,8 @@ _TILE = 4
 # With infinity, which stands for a polynomial's leading coefficient. These round the least.
 _POINTS = (0, 1, -1, 2, -0.5)
 _SPAN = len(_POINTS) + 1
+# The stride, padding, dilation and groups that it computes, as nn.Conv2d passes them.
+_PLAIN = [((1, 1), padding, (1, 1), 1) for padding in ((1, 1), "same")]
 # Past these, moving to the points and back takes longer than the multiplications it saves.
 _FEWEST_CHANNELS = 64
 _FEWEST_CHANNELS_PER_SIDE = 8
@@ -31,9 +33,7 @@ class Winograd(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        # As nn.Conv2d calls it, with the stride, padding, dilation and groups of a plain layer.
-        is_plain = func is torch.conv2d and args[3:] == ((1, 1), (1, 1), (1, 1), 1)
-        if is_plain and _gains(*args[:2]):
+        if func is torch.conv2d and args[3:] in _PLAIN and _gains(*args[:2]):
             return convolve(*args[:3])
         return func(*args, **(kwargs or {}))
 
