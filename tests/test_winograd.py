@@ -72,7 +72,7 @@ def test_a_first_use_in_inference_mode_does_not_spoil_training():
 def test_any_layer_gives_what_it_would_without_it(changes):
     with seeded(0):
         layer = nn.Conv2d(128, 128, **{"kernel_size": 3, "padding": 1} | changes)
-        images = torch.randn(8, 128, 8, 8)
+        images = torch.randn(16, 128, 8, 8)
     with Winograd():
         found = layer(images), layer(images[0])
     torch.testing.assert_close(found, (layer(images), layer(images[0])), atol=1e-4, rtol=0)
@@ -85,7 +85,8 @@ def test_only_the_tuned_fp32_path_multiplies_less():
     plain = multiplications(PLAIN.forward, model, images)
     assert multiplications(TUNED_32.forward, model, images) < 0.65 * plain
     assert multiplications(TUNED_32.freeze(model), images) < 0.65 * plain
-    layer, features = nn.Conv2d(64, 64, 3, padding=1), torch.zeros(8, 64, 8, 8)
+    layer, features = nn.Conv2d(64, 64, 3, padding=1), torch.zeros(256, 64, 8, 8)
+    assert multiplications(TUNED_32.forward, layer, features) < multiplications(layer, features)
     for runtime in (PLAIN, TUNED):
         assert multiplications(runtime.forward, layer, features) == multiplications(layer, features)
 

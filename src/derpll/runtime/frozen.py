@@ -68,7 +68,7 @@ class FrozenCopy:
     def __call__(self, images: Tensor) -> Tensor:
         rescales = self._has_narrow_range and images.requires_grad and torch.is_grad_enabled()
         images = images.view_as(images) if rescales else images
-        with arithmetic(images.device, self._dtype, self._layout):
+        with arithmetic(images, self._dtype, self._layout):
             logits = logits_of(self.module(images))
         if rescales:
             _pass_back_at_unit_scale(logits, images)
@@ -81,12 +81,11 @@ def logits_of(output: Any) -> Tensor:
 
 
 @contextmanager
-def arithmetic(
-    device: torch.device, dtype: torch.dtype, layout: torch.memory_format
-) -> Iterator[None]:
+def arithmetic(images: Tensor, dtype: torch.dtype, layout: torch.memory_format) -> Iterator[None]:
     """For a pass through a network. A tuned path that has no 16 bits multiplies less instead."""
-    is_tuned32 = (device.type, dtype, layout) == ("cpu", torch.float32, torch.channels_last)
-    with precision(device, dtype), Winograd() if is_tuned32 else nullcontext():
+    is_tuned32 = images.is_cpu and (dtype, layout) == (torch.float32, torch.channels_last)
+    convolutions = Winograd() if is_tuned32 and Winograd.suits(images) else nullcontext()
+    with precision(images.device, dtype), convolutions:
         yield
 
 

@@ -107,7 +107,7 @@ class Runtime:
         return placed.div_(255) if images.dtype == torch.uint8 else placed
 
     def forward(self, model: nn.Module, images: Tensor) -> Tensor:
-        with arithmetic(self.device, self.dtype, self.layout):
+        with arithmetic(images, self.dtype, self.layout):
             return model(images).float()
 
     def freeze(self, model: Any, *, for_training: bool = False) -> FrozenCopy:

@@ -24,11 +24,18 @@ _PLAIN = [((1, 1), padding, (1, 1), 1) for padding in ((1, 1), "same")]
 _FEWEST_CHANNELS = 64
 _FEWEST_CHANNELS_PER_SIDE = 8
 _FEWEST_TILES = 32
+_FEWEST_VALUES = 2**17
 _LEAST_FILL = 0.75
+_FEWEST_PIXELS = 2**14
 
 
 class Winograd(TorchFunctionMode):
     """Within it, the convolutions that gain are computed by `convolve`."""
+
+    @staticmethod
+    def suits(images: Tensor) -> bool:
+        """It looks at every call to PyTorch, which a pass over few pixels would feel."""
+        return images[:, :1].numel() >= _FEWEST_PIXELS
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -59,10 +66,13 @@ def _gains(inputs: Tensor, weight: Tensor) -> bool:
         return False
     count, _, height, width = inputs.shape
     tiles, channels = _tiles(height) * _tiles(width), min(weight.shape[:2])
+    fill = height * width / (tiles * _TILE**2)
     return (
-        channels >= max(_FEWEST_CHANNELS, _FEWEST_CHANNELS_PER_SIDE * max(height, width))
+        fill >= _LEAST_FILL
+        and fill * channels >= _FEWEST_CHANNELS
+        and channels >= _FEWEST_CHANNELS_PER_SIDE * max(height, width)
         and count * tiles >= _FEWEST_TILES
-        and height * width >= _LEAST_FILL * tiles * _TILE**2
+        and inputs.numel() >= _FEWEST_VALUES
     )
 
 
