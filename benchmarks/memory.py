@@ -19,6 +19,8 @@ from derpll.experiments.summary import spread
 OURS, RIVALS = "calibrated", ("der++", "flair")
 IMAGE_BYTES = 3 * 32 * 32
 FIGURES = ("clean", "pgd20", "robust")
+# In the plot, so that equal scores at equal bytes do not hide each other.
+SIDEWAYS = {"der++": 1 / 1.05, OURS: 1, "flair": 1.05}
 
 
 class Arm(NamedTuple):
@@ -100,7 +102,7 @@ def draw(scores: Scores, path: Path) -> None:
     for (method, form), arms in curves.items():
         colour = f"C{(OURS, *RIVALS).index(method)}"
         axes.errorbar(
-            [arm.images * IMAGE_BYTES for arm in arms],
+            [arm.images * IMAGE_BYTES * SIDEWAYS[method] for arm in arms],
             [robust[arm]["mean"] for arm in arms],
             [robust[arm]["sd"] or 0 for arm in arms],
             fmt="o-" if form == "condensed" else "s--",

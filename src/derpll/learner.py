@@ -19,7 +19,7 @@ from derpll.errors import InputError
 from derpll.evaluation import attack_name
 from derpll.events import Checkpoint, Listener, Progressed, ignore
 from derpll.memory import Allowance, Memory, Room, condense, ranks_in_class, require_room
-from derpll.models import Classifier, build, check_backbone
+from derpll.models import Classifier, build_for_training, check_backbone
 from derpll.objectives import find_method
 from derpll.runtime import Runtime, derive_generator, seeded
 from derpll.selection import SELECTORS, Pool, choose_from
@@ -48,7 +48,7 @@ class Learner:
     @classmethod
     def create(cls, image_shape: Sequence[int], recipe: Recipe, runtime: Runtime) -> Self:
         with seeded(recipe.seed, "weights"):
-            model = build(recipe.backbone, image_shape, pretrained=True)
+            model = build_for_training(recipe.backbone, image_shape)
         return cls(model, Memory.empty(image_shape), recipe, runtime)
 
     def learn(

@@ -41,15 +41,20 @@ def build(
     if not isinstance(network, nn.Module):
         raise InputError(f"The backbone {name} must return an nn.Module.")
     if not is_adopted:
-        model = Classifier(network, image_shape)
-        if isinstance(name, Plugin):
-            # What a pass with gradients leaves in a network may stop the copy after an epoch.
-            model.trunk(torch.zeros(1, *image_shape))
-            copy_of(model)
-        return model
+        return Classifier(network, image_shape)
     model = adopt(network, torch.rand(2, *image_shape))
     model.drop_classes()
     return model.requires_grad_()
+
+
+def build_for_training(name: str, image_shape: Sequence[int]) -> Classifier:
+    """With any pretrained weights. A user's backbone that training could not copy is refused."""
+    model = build(name, image_shape, pretrained=True)
+    if isinstance(name, Plugin):
+        # What a pass with gradients leaves in a network may stop the copy after an epoch.
+        model.trunk(torch.zeros(1, *image_shape))
+        copy_of(model)
+    return model
 
 
 def _from_timm(name: str, image_shape: Sequence[int], pretrained: bool) -> Classifier:

@@ -94,7 +94,7 @@ class Runtime:
                 raise InputError(
                     f"The backbone fails in {self.precision}: {error} Set precision to auto."
                 ) from error
-            slower = replace(self, precision="bf16" if self.precision == "int8" else "fp32")
+            slower = self.without_int8() if self.precision == "int8" else type(self)(self.device)
             return slower.suited_to(model, image_shape, asked)
         return self
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _TILE = 4
-# With infinity, which stands for a polynomial's leading coefficient. These round the least.
+# With infinity, which stands for a polynomial's leading coefficient.
 _POINTS = (0, 1, -1, 2, -0.5)
 _SPAN = len(_POINTS) + 1
 # The stride, padding, dilation and groups that it computes, as nn.Conv2d passes them.
@@ -52,7 +52,7 @@ def convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     # Flat on the way, so that the gradient comes back in channels-last, which batch norm needs.
     planes = inputs.permute(0, 2, 3, 1).flatten().view(count, height, width, channels)
     values = _separably(rows.to_points, planes.permute(1, 2, 0, 3), columns.to_points)
-    kernels = rows.kernel_to_points @ weight.permute(2, 3, 1, 0).reshape(9, -1)
+    kernels = _kernel_to_points(weight.dtype) @ weight.permute(2, 3, 1, 0).reshape(9, -1)
     kernels = kernels.view(_SPAN, 1, _SPAN, channels, -1).expand(-1, _tiles(height), -1, -1, -1)
     products = values.view(-1, _tiles(width) * count, channels) @ kernels.flatten(0, 2)
     products = products.view(*values.shape[:2], count, -1)
@@ -92,7 +92,6 @@ class _Axis(NamedTuple):
 
     to_points: Tensor
     from_points: Tensor
-    kernel_to_points: Tensor
 
 
 @cache
@@ -103,8 +102,13 @@ def _axis(length: int, dtype: torch.dtype) -> _Axis:
     to_points = (windows[1 : length + 1] @ interpolation).permute(2, 1, 0).flatten(0, 1)
     places = torch.eye(tiles * _TILE, dtype=torch.double).unfold(1, _TILE, _TILE)
     from_points = (places[:length] @ _evaluation(_TILE).T).transpose(1, 2).flatten(1)
-    matrices = to_points, from_points, torch.kron(_evaluation(3), _evaluation(3))
-    return _Axis(*(matrix.to(dtype).contiguous() for matrix in matrices))
+    return _Axis(to_points.to(dtype).contiguous(), from_points.to(dtype).contiguous())
+
+
+@cache
+@torch.inference_mode(False)
+def _kernel_to_points(dtype: torch.dtype) -> Tensor:
+    return torch.kron(_evaluation(3), _evaluation(3)).to(dtype)
 
 
 def _evaluation(terms: int) -> Tensor:
