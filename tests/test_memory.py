@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from conftest import PLAIN, RECIPE, same_tensors, teach
+from conftest import PLAIN, RECIPE, labelled, same_tensors, teach
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -112,7 +112,7 @@ def test_a_total_is_shared_out_again_and_nothing_is_encoded_twice(limit, sample)
     "limit", [{"memory_total": 3}, {"memory_bytes": 200}, {"memory_total_bytes": "1kB"}], ids=str
 )
 def test_a_limit_that_leaves_a_class_nothing_is_refused_before_training(limit, tiny, tmp_path):
-    with pytest.raises(derpll.InputError, match=f"4 classes.*Raise|{next(iter(limit))}.*4 classes"):
+    with pytest.raises(derpll.InputError, match=f"(?=.*Raise).*{next(iter(limit))}"):
         derpll.run(**tiny | {"memory": None} | limit)
     assert not (tmp_path / "run").exists()
 
@@ -120,7 +120,10 @@ def test_a_limit_that_leaves_a_class_nothing_is_refused_before_training(limit, t
 @pytest.mark.parametrize(
     ("limits", "remedy"),
     [
-        ({"memory_bytes": "20kB", "memory_total_bytes": 300}, r"Raise memory_total_bytes to \d+,"),
+        (
+            {"memory_bytes": "20kB", "memory_total_bytes": 300},
+            r"Raise memory_total_bytes to \d+ for 2",
+        ),
         ({"memory_bytes": 100, "memory_total_bytes": "1MB"}, r"Raise memory_bytes to \d+,"),
         ({"memory_total": 1}, "Raise it to 2 or more"),
         ({"memory_total": "5MB"}, "as memory_total_bytes"),
@@ -196,10 +199,46 @@ def test_a_model_keeps_to_its_total_through_updates_and_forgetting(sample, tmp_p
     assert torch.allclose(left.logits, before.logits[before.labels > 0, 1:], equal_nan=True)
 
 
+@pytest.mark.parametrize("size", [{}, {"memory_bytes": "1MB"}], ids=["raw", "lossless"])
+def test_exact_images_are_compressed_before_any_is_deleted_and_only_once(size, sample, tmp_path):
+    flags, memories = {"epochs": 1, "attack": "pgd", "holdout": 0}, []
+    for classes, limits in (
+        (TASKS[0], {"memory": 30} | size),
+        (TASKS[1], {"memory_bytes": "12images"}),
+        (["Coat"], {"memory_bytes": "6images"}),
+    ):
+        images, labels = clothes(sample, *classes)
+        teach(tmp_path, images[::4], labels[::4], selector="random", **flags, **limits)
+        memory = History.open(ModelDirectory(tmp_path)).memory
+        memories.append(memory.take(memory.labels == 0))
+    exact, squeezed, cut = memories
+    assert len(squeezed) >= 27
+    assert torch.equal(squeezed.keys, exact.keys[: len(squeezed)])
+    assert 0 < (squeezed.images.float() - exact.images[: len(squeezed)]).abs().mean() < 10
+    assert cut.codes == squeezed.codes[: len(cut)]
+    assert bytes_on_disk(tmp_path) <= 4 * 6 * 784
+
+
+def test_a_smaller_share_takes_held_out_images_only_when_a_class_is_over_it(tmp_path, capsys):
+    def update(*names, **limits):
+        images = labelled(**dict.fromkeys(names, 20))
+        derpll.learn(tmp_path, *images, epochs=1, attack="pgd", **limits)
+        return derpll.info(tmp_path)["images"]["classes"][0], capsys.readouterr().err
+
+    first, _ = update("ant", "bee", memory_total=200)
+    assert (first["remembered"], first["held_out"]) == (16, 4)
+    assert update("cat", memory_total=60)[0] == first
+    tight, said = update("dog", memory_total=12)
+    assert (tight["remembered"], tight["held_out"]) == (3, 0)
+    assert "limit becomes 12 images in all, in place of 60 images in all." in said
+    assert "deletes 51 stored images over the limits, 12 of them held out: the last" in said
+
+
 def test_a_limit_that_would_empty_an_old_class_is_refused(sample, tmp_path):
     teach(tmp_path, *clothes(sample, *TASKS[0]), epochs=1, attack="pgd", memory=10)
+    images, labels = clothes(sample, *TASKS[1])
     with pytest.raises(derpll.InputError, match="none of the stored images of 'Bag', 'Sandal'"):
-        teach(tmp_path, *clothes(sample, *TASKS[1]), memory_bytes=900)
+        teach(tmp_path, images // 64, labels, memory_bytes=320)  # so faint that they would fit
     assert derpll.info(tmp_path)["images"]["total"] == 20
 
 

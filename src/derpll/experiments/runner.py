@@ -139,6 +139,9 @@ class _Run:
             self.journal.stages.append(stage)
             self.journal.write()
             self.listen(Notice(stage_line(summarise_stage(stage), vars(settings))))
+        if (settings.memory_bytes or settings.memory_total_bytes) and len(self.learner.memory):
+            count, size = len(self.learner.memory), int(self.learner.memory.costs().sum())
+            self.listen(Notice(f"The memory holds {count:,} images in {size:,} bytes."))
         if final_name(settings) not in self.journal.finals:
             self._attack_finally(settings)
         # A run that was stopped just after its last writes left what they replaced.

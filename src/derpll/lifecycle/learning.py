@@ -6,8 +6,6 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
-import torch
-
 from derpll.config import Update
 from derpll.data import ClassName
 from derpll.data.reading import read
@@ -17,6 +15,7 @@ from derpll.errors import InputError, UpdateRefused, some
 from derpll.events import Listener, Notice, TaskBegan
 from derpll.learner import Learner
 from derpll.lifecycle.appraisal import appraise
+from derpll.lifecycle.eviction import make_way
 from derpll.lifecycle.holdout import Division, divide
 from derpll.lifecycle.inputs import list_images, refuse_positions
 from derpll.lifecycle.planning import (
@@ -139,7 +138,7 @@ def _update(
     require_room(settings, new.images, len(classes))
     number = history.versions[-1].number + 1 if history.versions else 1
     if history.versions:
-        _make_way(history, settings, len(classes), listen)
+        make_way(history, Limits.among(vars(settings)), len(classes), listen)
     division = divide(new, listing, classes, history, listen)
     _check(division, history, settings, old.classes, listing)
     _announce(division, history, learner, listen)
@@ -167,26 +166,6 @@ def _update(
     history.append(version, learner.model.state_dict())
     history.write()
     return report
-
-
-def _make_way(history: History, settings: Update, class_count: int, listen: Listener) -> None:
-    """Nothing is deleted on disk unless the update is accepted."""
-    before, newest = history.image_count, history.versions[-1].number
-    history.drop_later_versions()
-    if newest > history.in_use:
-        gone = f"what came after version {history.in_use}"
-        listen(Notice(f"This update deletes {gone}, with {before - history.image_count:,} images."))
-    before, held, labels = history.image_count, len(history.held_out), history.memory.labels
-    history.limit_to(Limits.among(vars(settings)), class_count)
-    if len(emptied := labels[~torch.isin(labels, history.memory.labels)].unique()):
-        names = some(repr(history.current.classes[label]) for label in emptied)
-        raise InputError(
-            f"Under these limits, none of the stored images of {names} would fit. Raise them."
-        )
-    if over := before - history.image_count:
-        lost = held - len(history.held_out)
-        which = f", {lost:,} of them held out" if lost else ""
-        listen(Notice(f"This update deletes {over:,} stored images over the limits{which}."))
 
 
 def _check(

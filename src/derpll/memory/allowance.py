@@ -11,7 +11,7 @@ from torch import Tensor
 from derpll.config.settings import IMAGES, MemoryLimits
 from derpll.memory.store import Memory, ranks_in_class, totals_in_class
 
-_UNLIMITED = 2**60
+UNLIMITED = 2**60
 # The headers of the files that hold the images, which all classes pay for together.
 HEADER_BYTES = 640
 
@@ -36,16 +36,16 @@ class Allowance:
     def of(cls, limits: MemoryLimits, image_shape: Sequence[int], class_count: int) -> Self:
         def least(each: int | str | None, total: int | str | None) -> int:
             shares = _amount(each, image_shape), _amount(total, image_shape) // class_count
-            return min(shares) if each or total else _UNLIMITED
+            return min(shares) if each or total else UNLIMITED
 
         size = least(limits.memory_bytes, limits.memory_total_bytes)
-        headers = math.ceil(HEADER_BYTES / class_count) if size < _UNLIMITED else 0
+        headers = math.ceil(HEADER_BYTES / class_count) if size < UNLIMITED else 0
         count = least(limits.memory, limits.memory_total)
         return cls(count, size - headers, class_count, limits.memory_total_bytes is not None)
 
     @property
     def counts_bytes(self) -> bool:
-        return self.bytes < _UNLIMITED
+        return self.bytes < UNLIMITED
 
     def room_beside(self, *stored: Memory) -> Room:
         images = torch.stack([each.sizes(self.class_count) for each in stored])
@@ -62,4 +62,4 @@ class Allowance:
 def _amount(limit: int | str | None, image_shape: Sequence[int]) -> int:
     if isinstance(limit, str):
         return int(limit.removesuffix(IMAGES)) * math.prod(image_shape)
-    return _UNLIMITED if limit is None else min(limit, _UNLIMITED - 1)
+    return UNLIMITED if limit is None else min(limit, UNLIMITED - 1)

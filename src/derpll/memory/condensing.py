@@ -2,15 +2,17 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from derpll.config.settings import MemoryLimits
+from derpll.config.settings import IMAGES, MemoryLimits
 from derpll.data import ImageSet
+from derpll.data.reading import keys_of
 from derpll.errors import InputError
-from derpll.memory.allowance import HEADER_BYTES, Allowance, Room
+from derpll.memory.allowance import HEADER_BYTES, UNLIMITED, Allowance, Room
 from derpll.memory.codec import LOSSLESS, encode
 from derpll.memory.store import BYTES_BESIDE_AN_IMAGE, Memory
 
@@ -42,6 +44,19 @@ def condense(images: Tensor, labels: Tensor, room: Room, shrinks: bool) -> tuple
     return Memory.of(images, labels, codes), quota
 
 
+def squeeze(memory: Memory, allowance: Allowance, reserved: Memory) -> Memory:
+    """Where a class is over its bytes, compress those of its images that are still exact."""
+    counted = replace(allowance, bytes=UNLIMITED).admits(memory, reserved)
+    crowded = memory.labels[counted & ~allowance.admits(memory, reserved)]
+    chosen = torch.isin(memory.labels, crowded)
+    suspects = memory.take(chosen)
+    chosen[chosen.clone()] = keys_of(suspects.images) == suspects.keys
+    exact, room = memory.take(chosen), allowance.room_beside(memory.take(~chosen), reserved)
+    coded, _ = condense(exact.images, exact.labels, room, allowance.shrinks)
+    codes = dict(zip(chosen.nonzero().flatten().tolist(), coded.codes, strict=True))
+    return replace(memory, codes=tuple(codes.get(*each) for each in enumerate(memory.codes)))
+
+
 def require_room(limits: MemoryLimits, images: ImageSet, count: int) -> None:
     """Refuse limits under which one of `count` classes could keep nothing."""
     allowance = Allowance.of(limits, images.image_shape, count)
@@ -56,16 +71,18 @@ def require_room(limits: MemoryLimits, images: ImageSet, count: int) -> None:
     needed = math.ceil(2 * _mean_cost(sample, QUALITIES[-1]))
     # With room for larger images in a later task, and for the headers in the first.
     enough = 100 * math.ceil((2 * needed + HEADER_BYTES / 2) / 100)
+    sizes = {"memory_bytes": enough, "memory_total_bytes": f"{enough * count} for {count} classes"}
     remedies = [
         f"{name} to {size}"
-        for name, size in (("memory_bytes", enough), ("memory_total_bytes", enough * count))
+        for name, size in sizes.items()
         for alone in [MemoryLimits(**{name: getattr(limits, name)})]
         if Allowance.of(alone, images.image_shape, count).bytes < needed
     ]
     if remedies:
         raise InputError(
-            f"The limit in bytes is too small for {count} classes. Raise {' and '.join(remedies)}, "
-            "which holds a few images of each and the files' headers."
+            "The limit in bytes leaves a class less than two compressed images. Raise "
+            f"{' and '.join(remedies)}, which holds a few and the files' headers. A plain number "
+            f"means bytes: for the bytes of 10 raw images, write 10{IMAGES}."
         )
 
 

@@ -114,17 +114,20 @@ def images_table(info: Figures) -> Table:
         name = str(row["class"]) + ("" if row["class"] in info["classes"] else " (rolled back)")
         counts = (row[key] for key in ("task", "remembered", "held_out", "bytes"))
         rows.append([name, *(f"{count:,}" for count in counts)])
-    limits = [
-        f"{_amount_text(limit, name)} {'in all' if 'total' in name else 'for each class'}"
-        for name in MEMORY_LIMITS
-        if (limit := info["limits"][name])
-    ]
     title = (
         f"The directory holds {images['total']:,} of your images, in all its versions together: "
         f"{images['remembered']:,} remembered and {images['held_out']:,} held out, in "
-        f"{images['bytes']:,} bytes. The limit is {', and '.join(limits)}."
+        f"{images['bytes']:,} bytes. The limit is {limits_text(info['limits'])}."
     )
     return Table("images", title, rows)
+
+
+def limits_text(limits: Figures) -> str:
+    return ", and ".join(
+        f"{_amount_text(limit, name)} {'in all' if 'total' in name else 'for each class'}"
+        for name in MEMORY_LIMITS
+        if (limit := limits[name])
+    )
 
 
 def _amount_text(limit: int | str, name: str) -> str:

@@ -13,7 +13,7 @@ from derpll.config import Update
 from derpll.config.settings import MemoryLimits
 from derpll.data import ClassName
 from derpll.errors import InputError
-from derpll.memory import Allowance, Memory, ranks_in_class
+from derpll.memory import Allowance, Memory, ranks_in_class, squeeze
 from derpll.memory.store import BYTES_BESIDE_AN_IMAGE
 from derpll.models import Classifier
 from derpll.storage.directory import ModelDirectory
@@ -179,12 +179,15 @@ class History:
         self.held_out = self.held_out.take(slice(self.current.held_out))
 
     def limit_to(self, limits: Limits, class_count: int) -> None:
-        """A class that is over its share of the new limits loses its last images."""
+        """A class that is over its share of the new limits is compressed, then loses its last."""
         self.limits, shape = limits, self.image_shape
-        held = ranks_in_class(self.held_out.labels) < limits.most_held_out(shape, class_count)
         allowance = Allowance.of(limits, shape, class_count)
-        remembered = allowance.admits(self.memory, self.held_out.take(held))
-        self._keep_images(remembered, held)
+        held = ranks_in_class(self.held_out.labels) < limits.most_held_out(shape, class_count)
+        if limits.holdout is None:
+            held |= allowance.admits(self.held_out, self.memory)
+        reserved = self.held_out.take(held)
+        self.memory = squeeze(self.memory, allowance, reserved)
+        self._keep_images(allowance.admits(self.memory, reserved), held)
 
     def forget(self, name: ClassName) -> None:
         position = self.versions[-1].classes.index(name)
