@@ -231,7 +231,22 @@ def test_a_smaller_share_takes_held_out_images_only_when_a_class_is_over_it(tmp_
     tight, said = update("dog", memory_total=12)
     assert (tight["remembered"], tight["held_out"]) == (3, 0)
     assert "limit becomes 12 images in all, in place of 60 images in all." in said
-    assert "deletes 51 stored images over the limits, 12 of them held out: the last" in said
+    assert (
+        "deletes 51 stored images over the limits, 12 of them held out, which leaves none" in said
+    )
+
+
+def test_a_repeated_update_neither_passes_an_empty_gate_nor_hides_the_limit(tmp_path, capsys):
+    def update(*names, **flags):
+        images = labelled(**dict.fromkeys(names, 10))
+        derpll.learn(tmp_path, *images, epochs=1, attack="pgd", **flags)
+
+    update("ant", "bee", memory=5)
+    update("cat", memory=3)
+    update("ant", "bee", memory=5, max_drop=0)
+    assert "The limit stays 3 images for each class." in capsys.readouterr().err
+    with pytest.raises(derpll.InputError, match="version 2 was scored on none"):
+        update("cat", memory=3, max_drop=0)
 
 
 def test_a_limit_that_would_empty_an_old_class_is_refused(sample, tmp_path):

@@ -39,6 +39,6 @@ def _fit(history: History, limits: Limits, class_count: int) -> list[str]:
     if over := before - history.image_count:
         lost = held - len(history.held_out)
         which = f", {lost:,} of them held out" if lost else ""
-        last = ": the last of those, which max_drop needs" if lost == held > 0 else ""
+        last = ", which leaves none to score the old classes on" if lost == held > 0 else ""
         changes.append(f"deletes {over:,} stored images over the limits{which}{last}")
     return changes

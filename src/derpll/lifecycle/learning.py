@@ -31,7 +31,7 @@ from derpll.lifecycle.resuming import checkpoints, lesson_of
 from derpll.memory import Allowance, require_room
 from derpll.models import BACKBONES
 from derpll.reporting import show_progress
-from derpll.reporting.updates import refusal
+from derpll.reporting.updates import limits_text, refusal
 from derpll.reporting.wording import threat_text
 from derpll.runtime import Runtime, team
 from derpll.storage import History, Limits, ModelDirectory, Version, damaged
@@ -129,10 +129,7 @@ def _update(
     lesson = lesson_of(new, given)
     for done in history.versions:
         if done.number <= history.in_use and done.lesson == lesson and done.update:
-            listen(Notice(f"Version {done.number} has learned these images: nothing is trained."))
-            if done.number == history.in_use:
-                history.directory.checkpoint.remove()
-            return _gated(done.update, settings.max_drop, history.in_use)
+            return _repeat(done, history, settings, listen)
     refuse_late_adoption(given, history.directory)
     classes = learner.classes_after(new.images)
     require_room(settings, new.images, len(classes))
@@ -168,6 +165,23 @@ def _update(
     return report
 
 
+def _repeat(done: Version, history: History, settings: Update, listen: Listener) -> dict[str, Any]:
+    """Nothing changes, so that a script of several updates can run again from its start."""
+    assert done.update
+    listen(Notice(f"Version {done.number} has learned these images: nothing is trained."))
+    if (limits := limits_text(vars(history.limits))) != limits_text(vars(settings)):
+        listen(Notice(f"The limit stays {limits}. To learn them under yours, change --seed."))
+    is_ungated = done is not history.versions[0] and done.update["old_classes"] is None
+    if is_ungated and settings.max_drop is not None:
+        raise InputError(
+            f"max_drop needs held-out images of the old classes, and version {done.number} was "
+            "scored on none. Leave it out, and compare versions with `derpll evaluate DIR IMAGES`."
+        )
+    if done.number == history.in_use:
+        history.directory.checkpoint.remove()
+    return _gated(done.update, settings.max_drop, history.in_use)
+
+
 def _check(
     division: Division, history: History, settings: Update, old: list[ClassName], listing: Listing
 ) -> None:
@@ -198,7 +212,7 @@ def _announce(division: Division, history: History, learner: Learner, listen: Li
     usual_cost = history.memory.costs().median() if len(history.memory) else 0
     is_full = (room.images <= 0) | (room.bytes < usual_cost)
     if full := [repr(train.classes[i]) for i in train.labels.unique() if is_full[i]]:
-        listen(Notice(f"The memory of {some(full)} is full: new images are learned, not stored."))
+        listen(Notice(f"The memory of {some(full)} is full: new images displace none."))
     listen(
         Notice(
             f"Learning {len(train):,} images with {recipe.backbone} at "
