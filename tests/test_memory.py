@@ -112,7 +112,9 @@ def test_a_total_is_shared_out_again_and_nothing_is_encoded_twice(limit, sample)
     "limit", [{"memory_total": 3}, {"memory_bytes": 200}, {"memory_total_bytes": "1kB"}], ids=str
 )
 def test_a_limit_that_leaves_a_class_nothing_is_refused_before_training(limit, tiny, tmp_path):
-    with pytest.raises(derpll.InputError, match=f"(?=.*Raise).*{next(iter(limit))}"):
+    (name,) = limit
+    message = f"(?=.*Raise).*{name}" + (".*4 classes" if "total" in name else r" to \d+,")
+    with pytest.raises(derpll.InputError, match=message):
         derpll.run(**tiny | {"memory": None} | limit)
     assert not (tmp_path / "run").exists()
 
